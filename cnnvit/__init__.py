@@ -1,0 +1,23 @@
+"""Under this budget, on these images, which classifier should I use, and how sure can I be?"""
+
+from importlib import import_module
+from typing import Any
+
+# Each name is imported on first use, so that `import cnnvit` costs nothing and needs no torch.
+_PUBLIC = {
+    "build_model": "cnnvit.models.build",
+    "count_macs": "cnnvit.models.cost",
+    "difference_interval": "cnnvit.analysis.intervals",
+    "load_results": "cnnvit.analysis.results",
+}
+__all__ = list(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'cnnvit' has no attribute {name!r}")
+    return getattr(import_module(_PUBLIC[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Sources -> uint8 images and labels; the split; batched augmentation; corruptions."""

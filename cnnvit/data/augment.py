@@ -1,0 +1,39 @@
+"""Crops, flips and normalisation, a batch at a time, on whichever device holds the images."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from cnnvit.study.schema import Recipe
+
+
+def draw_views(count: int, recipe: Recipe) -> Tensor:
+    """(count, 3): each image's crop top, crop left, and 1 if it is mirrored."""
+    corners = torch.randint(2 * recipe.crop_padding + 1, (count, 2))
+    return torch.cat([corners, torch.randint(2 if recipe.flip else 1, (count, 1))], dim=1)
+
+
+def crop_and_flip(images: Tensor, views: Tensor, padding: int) -> Tensor:
+    """(batch, size, size, 3) -> the same, padded with black, cropped and mirrored in one gather."""
+    count, size = images.shape[:2]
+    steps = torch.arange(size, device=images.device)
+    top, left, mirrored = views.T[..., None]
+    rows = top + steps
+    columns = left + torch.where(mirrored == 1, size - 1 - steps, steps)
+    padded = pad(images, (0, 0, padding, padding, padding, padding))
+    image = torch.arange(count, device=images.device)
+    return padded[image[:, None, None], rows[:, :, None], columns[:, None, :]]
+
+
+def channel_statistics(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """(2, 3): the mean and the deviation, made once so that no step copies them to the device."""
+    return torch.tensor([recipe.mean, recipe.std], device=device, dtype=dtype)
+
+
+def normalise(images: Tensor, statistics: Tensor) -> Tensor:
+    """(batch, size, size, 3), uint8 or 0-1 -> (batch, 3, size, size), channels last in memory."""
+    mean, std = statistics
+    pixels = images.to(statistics.dtype)
+    if images.dtype == torch.uint8:
+        pixels = pixels / 255
+    return ((pixels - mean) / std).permute(0, 3, 1, 2)

@@ -1,0 +1,44 @@
+"""Fetches CIFAR-100: from the Hugging Face Hub, or failing that from its authors."""
+
+import os
+from pathlib import Path
+
+import pooch
+import requests
+
+from cnnvit.errors import Refusal
+
+HUB_FILES = ("train-00000-of-00001.parquet", "test-00000-of-00001.parquet")
+HUB_PATH = "datasets/uoft-cs/cifar100/resolve/main/cifar100"
+ARCHIVE_URL = "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz"
+ARCHIVE_HASH = "md5:eb9058c3a382ffc7106e4002c42a8d85"
+TIMEOUT_SECONDS = (3, 10)  # to connect, and between two pieces of a file
+ADVICE = (
+    "Use a copy that you have (Hugging Face Parquet, or cifar-100-python.tar.gz, packed or not):\n"
+    "    ./run_all.sh STUDY --data PATH        (with papermill: -p data PATH)\n"
+    "or run the study that needs no download:\n"
+    "    ./run_all.sh demo"
+)
+
+
+def mirrors() -> list[dict[str, str | None]]:
+    """Each mirror's files, with their hashes. All are verified by their pixels once decoded."""
+    hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+    return [{f"{hub}/{HUB_PATH}/{name}": None for name in HUB_FILES}, {ARCHIVE_URL: ARCHIVE_HASH}]
+
+
+def fetch(mirror: dict[str, str | None], folder: Path) -> list[Path]:
+    pooch.get_logger().setLevel("WARNING")
+    files = []
+    for url, known_hash in mirror.items():
+        downloader = pooch.HTTPDownloader(progressbar=True, timeout=TIMEOUT_SECONDS)
+        try:
+            name = url.rpartition("/")[2]
+            files.append(Path(pooch.retrieve(url, known_hash, name, folder, downloader=downloader)))
+        except requests.HTTPError as error:
+            raise Refusal(str(error)) from None
+        except requests.RequestException as error:
+            raise Refusal(f"{url}: no answer, or half of one ({type(error).__name__})") from None
+        except ValueError:
+            raise Refusal(f"{url}: the file has the wrong checksum") from None
+    return files

@@ -1,0 +1,67 @@
+"""Scores of a classifier's predictions. NumPy alone, summed in float64."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+ECE_BINS = 15
+
+
+def log_softmax(logits: Array) -> Array:
+    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def per_image(logits: Array, labels: Array) -> dict[str, Array]:
+    """(images, classes) logits -> the stored columns. `rank` is 1 where the prediction is right."""
+    rows = np.arange(len(labels))
+    log_p = log_softmax(logits)
+    p, true = np.exp(log_p), logits[rows, labels][:, None]
+    # A tie goes to the lower class index, as in argmax, so rank and prediction always agree.
+    ahead = (logits > true) | ((logits == true) & (np.arange(logits.shape[1]) < labels[:, None]))
+    return {
+        "label": labels.astype(np.int32),
+        "prediction": logits.argmax(axis=1).astype(np.int32),
+        "rank": (1 + ahead.sum(axis=1)).astype(np.int32),
+        "confidence": p.max(axis=1).astype(np.float32),
+        "nll": (-log_p[rows, labels]).astype(np.float32),
+        "brier": ((p**2).sum(axis=1) - 2 * p[rows, labels] + 1).astype(np.float32),
+    }
+
+
+def top_k(rank: Array, k: int, classes: int) -> float | None:
+    """None where there are no more than k classes: every answer would count as right."""
+    return float(np.mean(rank <= k)) if classes > k else None
+
+
+def class_accuracy(labels: Array, correct: Array, classes: int) -> Array:
+    """Recall of each class; NaN for a class with no image."""
+    counts = np.bincount(labels, minlength=classes)
+    hits = np.bincount(labels, weights=correct, minlength=classes)
+    return np.divide(hits, counts, out=np.full(classes, np.nan), where=counts > 0)
+
+
+def macro_f1(labels: Array, predictions: Array) -> float:
+    """The mean over classes that occur as a label or as a prediction."""
+    either = np.bincount(np.concatenate([labels, predictions]))
+    hits = np.bincount(labels[labels == predictions], minlength=len(either))
+    return float(np.mean(2 * hits[either > 0] / either[either > 0]))
+
+
+def width_bins(confidence: Array, bins: int = ECE_BINS) -> Array:
+    """Each image's equal-width bin. The last is closed, so confidence 1.0 shares it."""
+    return np.minimum((confidence.astype(np.float64) * bins).astype(np.intp), bins - 1)
+
+
+def mass_bins(confidence: Array, bins: int = ECE_BINS) -> Array:
+    """Each image's equal-count bin. Equal confidences share one, so image order plays no part."""
+    return np.searchsorted(np.sort(confidence), confidence) * bins // len(confidence)
+
+
+def ece(confidence: Array, correct: Array, bins: Array | None = None) -> float:
+    """Top-label expected calibration error, over `bins` (default: 15 of equal width)."""
+    bins = width_bins(confidence) if bins is None else bins
+    gaps = np.bincount(bins, weights=correct - confidence.astype(np.float64))
+    return float(np.abs(gaps).sum() / len(confidence))

@@ -1,0 +1,1 @@
+"""The two networks, a name -> a module with the right head, and what a module costs."""

@@ -1,0 +1,59 @@
+"""Checks a study's models before any training: that they fit the data, and their budgets."""
+
+import pandas as pd
+import torch
+from torch import nn
+
+from cnnvit.errors import Refusal
+from cnnvit.models.build import build_model
+from cnnvit.models.cost import count_macs, count_params
+from cnnvit.study.schema import Study
+
+
+def build_arch(study: Study, arch: str, classes: int) -> nn.Module:
+    entry = study.models[arch]
+    try:
+        for key in sorted(entry.args.keys() & {"num_classes", "image_size"}):
+            raise Refusal(f"leave {key} out of args: it comes from the data and the recipe.")
+        return build_model(entry.model, classes, image_size=study.recipe.image_size, **entry.args)
+    except Refusal as error:
+        raise Refusal(f"{study.path}: models.{arch}: {error}") from error
+
+
+def costs(study: Study, classes: int) -> pd.DataFrame:
+    """Each arch's params and macs, and by what share each exceeds the smallest."""
+    size, rows = study.recipe.image_size, {}
+    for arch in study.models:
+        model, where = build_arch(study, arch, classes).eval(), f"{study.path}: models.{arch}"
+        try:
+            with torch.no_grad():
+                logits = model(torch.zeros(2, 3, size, size))
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise Refusal(
+                f"{where}: it fails on {size}-pixel images; check recipe.image_size. ({error})"
+            ) from error
+        if (shape := tuple(getattr(logits, "shape", ()))) != (2, classes):
+            raise Refusal(f"{where}: two images must give (2, {classes}) logits, not {shape}.")
+        rows[arch] = {"params": count_params(model), "macs": count_macs(model, size)}
+    table = pd.DataFrame.from_dict(rows, orient="index")
+    return table.join((table / table.min() - 1).add_suffix("_gap"))
+
+
+def check_budget(study: Study, classes: int) -> pd.DataFrame:
+    """The costs, unless the study declares a matched budget that its models miss."""
+    table = costs(study, classes)
+    if study.budget:
+        missed = [
+            f"  {arch} has {table.at[arch, cost]:,} {name}, {gap:.2%} more than "
+            f"{table[cost].idxmin()}'s {table[cost].min():,}"
+            for cost, name in (("params", "parameters"), ("macs", "MACs"))
+            for arch, gap in table[f"{cost}_gap"].items()
+            if gap > study.budget.tolerance
+        ]
+        if missed:
+            raise Refusal(
+                f"{study.path}: budget: the models are not within {study.budget.tolerance:.2%} of "
+                "each other.\n" + "\n".join(missed) + "\nChange their args, raise "
+                "budget.tolerance, or write 'budget: null' to compare unmatched models."
+            )
+    return table

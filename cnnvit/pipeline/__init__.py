@@ -1,0 +1,1 @@
+"""Executes a study's notebooks with papermill: budget, training, evaluation, latency, report."""

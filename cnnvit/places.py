@@ -1,0 +1,43 @@
+"""Where things live: the project, its runs and reports, the cache, and what cnnvit ships."""
+
+import os
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+PACKAGE = Path(__file__).resolve().parent
+# A wheel packs notebooks/ and params/ inside the package; a checkout has them beside it.
+SHIPPED = PACKAGE / "shipped" if (PACKAGE / "shipped").is_dir() else PACKAGE.parent
+
+
+def project() -> Path:
+    """The nearest folder from here upwards that has notebooks/train.ipynb, or else this one."""
+    here = Path.cwd()
+    return next((p for p in (here, *here.parents) if (p / "notebooks/train.ipynb").is_file()), here)
+
+
+def in_project(path: str | Path) -> Path:
+    """JupyterLab starts in notebooks/ and papermill anywhere, so paths start at the project."""
+    return project() / Path(path).expanduser()
+
+
+def cache() -> Path:
+    moved = os.environ.get("CNNVIT_CACHE")
+    return in_project(moved) if moved else user_cache_path("cnnvit")
+
+
+def runs(path: str | Path | None = None) -> Path:
+    return in_project(path or os.environ.get("CNNVIT_RUNS") or "runs")
+
+
+def local_report(study: str) -> Path:
+    return project() / "reports" / "local" / study
+
+
+def published_report(study: str) -> Path:
+    return project() / "reports" / study
+
+
+def roots() -> list[Path]:
+    """Where notebooks, studies and published reports are looked for: the project's come first."""
+    return list(dict.fromkeys([project(), SHIPPED]))

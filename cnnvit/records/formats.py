@@ -1,0 +1,113 @@
+"""The JSON files of a run folder. A new field needs a default, or a new format and a migration."""
+
+from typing import Literal
+
+from cnnvit.study.datasets import DataName
+from cnnvit.study.fingerprint import digest
+from cnnvit.study.schema import Frozen, Timing
+from cnnvit.study.stages import Stage
+
+FORMAT = 1
+
+
+class Hardware(Frozen):
+    cpu: str
+    cores: int
+    accelerator: str | None = None
+
+    @property
+    def id(self) -> str:
+        return digest(self.model_dump(exclude_defaults=True))[:8]
+
+    def __str__(self) -> str:
+        return self.accelerator or f"{self.cpu}, {self.cores} cores"
+
+
+class Code(Frozen):
+    """The training source, and how it behaves: see `cnnvit.training.probes`."""
+
+    fingerprint: str
+    recipe_probe: tuple[float, ...]
+    model_probe: tuple[float, ...]
+
+
+class Attempt(Frozen):
+    """One process's go at a run."""
+
+    number: int
+    started: str
+    commit: str | None
+    versions: dict[str, str]
+    hardware: Hardware
+    precision: Literal["fp32", "bf16", "fp16", "fp64"]
+    threads: int
+    code: Code
+
+
+class Attempts(Frozen):
+    """local/attempts.json: every attempt so far, finished or not."""
+
+    attempts: tuple[Attempt, ...]
+
+
+class DataRecord(Frozen):
+    name: str
+    classes: tuple[str, ...]
+    groups: tuple[str, ...] | None
+    counts: dict[str, int]
+    split_digest: str
+
+
+class Completion(Frozen):
+    """complete.json, written last: only this says that training is done."""
+
+    id: str
+    attempt: int
+    checksums: dict[str, str]
+    best_epoch: int
+    steps: int
+    params: int
+    macs: int
+    data: DataRecord
+    attempts: tuple[Attempt, ...]
+
+
+class StageRecord(Frozen):
+    """eval/<stage>.json, written after the Parquet file beside it."""
+
+    stage: Stage
+    weights: str
+    checksum: str
+    temperature: float | None = None
+
+
+class TimingRecord(Frozen):
+    """timing/<hardware>-<runtime>.json. Runs with the same `measured` were timed in turns."""
+
+    hardware: Hardware
+    runtime: str
+    precision: str
+    settings: Timing
+    versions: dict[str, str]
+    measured: str
+    weights: str
+    samples_ms: tuple[float, ...]
+
+
+class Progress(Frozen):
+    """local/progress.json: how far the newest attempt has come."""
+
+    step: int
+    steps: int
+    seconds_per_step: float
+
+    @property
+    def seconds_left(self) -> float:
+        return (self.steps - self.step) * self.seconds_per_step
+
+
+class DataBinding(Frozen):
+    """The data sets that a study's `data` stood for when it last ran."""
+
+    declared: tuple[str, ...]
+    datasets: tuple[DataName, ...]

@@ -1,0 +1,128 @@
+"""One run's folder: where each file is, and how to read and write it."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+from filelock import FileLock, Timeout
+
+from cnnvit.errors import Refusal
+from cnnvit.records.files import read_checked, read_sealed, write_atomic, write_sealed
+from cnnvit.records.formats import (
+    Attempt,
+    Attempts,
+    Completion,
+    Progress,
+    StageRecord,
+    TimingRecord,
+)
+from cnnvit.study.identity import RunSpec
+from cnnvit.study.stages import Stage
+
+SPEC, HISTORY, WEIGHTS, COMPLETE = "spec.json", "history.csv", "best.safetensors", "complete.json"
+CHECKPOINT, ATTEMPTS, PROGRESS = "local/checkpoint.pt", "local/attempts.json", "local/progress.json"
+LOCK, NOTEBOOK = "local/lock", "local/train.ipynb"
+# A process that was just killed takes a moment to let go.
+LOCK_WAIT_SECONDS = 5
+
+
+@contextmanager
+def locked(path: Path, busy: str) -> Iterator[None]:
+    """An operating-system lock, so a dead process does not keep it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        held = FileLock(path).acquire(LOCK_WAIT_SECONDS)
+    except Timeout:
+        raise Refusal(f"{busy} Wait for it, or stop it. (It holds {path}.)") from None
+    except OSError as error:
+        raise Refusal(
+            f"Cannot write in {path.parent}: {error.strerror}. Choose another folder with --runs."
+        ) from None
+    with held:
+        yield
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    def __truediv__(self, name: str) -> Path:
+        return self.folder / name
+
+    @property
+    def is_complete(self) -> bool:
+        return (self / COMPLETE).is_file()
+
+    @property
+    def is_busy(self) -> bool:
+        with suppress(OSError):  # a folder that we may only read
+            if (self / LOCK).exists():
+                try:
+                    with FileLock(self / LOCK, timeout=0):
+                        pass
+                except Timeout:
+                    return True
+        return False
+
+    def spec(self) -> RunSpec:
+        return read_sealed(self / SPEC, RunSpec)
+
+    def completion(self) -> Completion:
+        return read_sealed(self / COMPLETE, Completion)
+
+    def checked(self, name: str) -> bytes:
+        return read_checked(self / name, self.completion().checksums[name])
+
+    def history(self) -> pd.DataFrame:
+        return pd.read_csv(io.BytesIO(self.checked(HISTORY)), float_precision="round_trip")
+
+    def attempts(self) -> tuple[Attempt, ...]:
+        started = (self / ATTEMPTS).exists()
+        return read_sealed(self / ATTEMPTS, Attempts).attempts if started else ()
+
+    def progress(self) -> Progress | None:
+        """Only a hint for people who wait, so a missing or damaged file is no error."""
+        with suppress(Refusal):
+            return read_sealed(self / PROGRESS, Progress)
+        return None
+
+    def has_stage(self, stage: Stage) -> bool:
+        return (self / f"eval/{stage.name}.json").is_file()
+
+    def write_stage(
+        self, stage: Stage, table: pd.DataFrame, weights: str, temperature: float | None = None
+    ) -> None:
+        floats = [column for column in table if table[column].dtype.kind == "f"]
+        content = table.to_parquet(
+            index=False,
+            compression="zstd",
+            use_byte_stream_split=floats,
+            use_dictionary=[column for column in table if column not in floats],
+            store_schema=False,
+        )
+        checksum = write_atomic(self / f"eval/{stage.name}.parquet", content)
+        done = StageRecord(stage=stage, weights=weights, checksum=checksum, temperature=temperature)
+        write_sealed(self / f"eval/{stage.name}.json", done)
+
+    def read_stage(self, stage: Stage, weights: str) -> tuple[pd.DataFrame, StageRecord]:
+        """A row for each variant, split, condition and image, and the stage's own record."""
+        path = self / f"eval/{stage.name}.json"
+        try:
+            done = read_sealed(path, StageRecord)
+            if (done.weights, done.stage) != (weights, stage):
+                raise Refusal(f"stale attempt: {path} is not an evaluation of these weights.")
+            content = read_checked(path.with_suffix(".parquet"), done.checksum)
+        except Refusal as error:
+            raise Refusal(f"{error} Delete {path.name} there, and `cnnvit run` redoes it.") from None
+        keys = ["variant", "split", "condition"]
+        return pd.read_parquet(io.BytesIO(content), read_dictionary=keys), done
+
+    def write_timing(self, timing: TimingRecord) -> None:
+        write_sealed(self / f"timing/{timing.hardware.id}-{timing.runtime}.json", timing)
+
+    def timings(self) -> list[TimingRecord]:
+        files = sorted((self / "timing").glob("[!.]*.json"))
+        return [read_sealed(file, TimingRecord) for file in files]

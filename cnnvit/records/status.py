@@ -1,0 +1,66 @@
+"""Where a study's runs stand, and how long the rest will take."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from heapq import heapreplace
+
+from cnnvit.records.formats import Progress
+from cnnvit.records.run import CHECKPOINT
+from cnnvit.records.store import Store
+from cnnvit.study.identity import Job
+
+
+@dataclass(frozen=True)
+class Standing:
+    job: Job
+    state: str  # done, published, running, interrupted or missing
+    share: float
+    seconds_left: float | None  # None until some run of the study has shown its speed
+
+
+def clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def standings(store: Store, jobs: list[Job], use_published: bool = True) -> list[Standing]:
+    seen = [(job, progress) for job in jobs if (progress := store.own(job).progress())]
+    rows = []
+    for job in jobs:
+        run = store.own(job)
+        progress, busy = run.progress(), run.is_busy
+        if run.is_complete:
+            rows.append(Standing(job, "done", 1, 0))
+        elif use_published and not busy and store.published(job):
+            rows.append(Standing(job, "published", 1, 0))
+        elif progress:
+            state = "running" if busy else "interrupted"
+            share = progress.step / progress.steps
+            if not busy:  # the unfinished epoch will be repeated
+                epochs = job.spec.recipe.epochs
+                share = progress.step * epochs // progress.steps / epochs
+            rows.append(Standing(job, state, share, (1 - share) * _whole(progress)))
+        else:
+            state = "running" if busy else "interrupted" if (run / CHECKPOINT).exists() else None
+            rows.append(Standing(job, state or "missing", 0, _guess(job, seen)))
+    return rows
+
+
+def _whole(progress: Progress) -> float:
+    return progress.steps * progress.seconds_per_step
+
+
+def _guess(job: Job, seen: list[tuple[Job, Progress]]) -> float | None:
+    """A run takes as long as the same model's other seeds, or failing that, the other runs."""
+    alike = [p for other, p in seen if (other.arch, other.dataset) == (job.arch, job.dataset)]
+    known = alike or [progress for _, progress in seen]
+    return sum(map(_whole, known)) / len(known) if known else None
+
+
+def seconds_left(rows: list[Standing], at_once: int) -> float | None:
+    """Training time until the last run ends, when each starts as soon as a place is free."""
+    ends = [0.0] * max(at_once, 1)
+    for row in sorted(rows, key=lambda row: (row.state != "running", row.job.seed)):
+        if row.seconds_left is None:
+            return None
+        heapreplace(ends, ends[0] + row.seconds_left)
+    return max(ends)

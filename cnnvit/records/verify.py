@@ -1,0 +1,57 @@
+"""Whether a run folder holds the whole, unchanged run that a job asks for."""
+
+from cnnvit.errors import Refusal
+from cnnvit.records.run import HISTORY, SPEC, WEIGHTS, Run
+from cnnvit.study.identity import RunSpec
+
+SPLIT_KEYS = ("validation_fraction", "split_seed")
+PREPROCESSING_KEYS = ("image_size", "mean", "std", "crop_padding", "flip")
+
+
+def differences(wanted: RunSpec, found: RunSpec) -> list[str]:
+    """How `found` is another run than `wanted`, in the protocol's terms."""
+    reasons = []
+    for key, value in wanted.recipe:
+        if (other := getattr(found.recipe, key)) == value:
+            continue
+        if key == "epochs" and other < value:
+            reasons.append(f"truncated run: {other} of {value} epochs")
+        else:
+            kind = "preprocessing" if key in PREPROCESSING_KEYS else "recipe"
+            kind = "split" if key in SPLIT_KEYS else kind
+            reasons.append(f"different {kind}: {key} is {other}, not {value}")
+    for key, value in wanted:
+        if key != "recipe" and (other := getattr(found, key)) != value:
+            reasons.append(f"different {key}: {str(other)[:40]}, not {str(value)[:40]}")
+    return reasons
+
+
+def faults(run: Run, wanted: RunSpec) -> list[str]:
+    """Every reason not to trust a run that has a completion record; empty if there is none."""
+    reasons = []
+    try:
+        done = run.completion()
+        if (newest := max((a.number for a in run.attempts()), default=0)) > done.attempt:
+            reasons.append(f"stale attempt: completed by attempt {done.attempt}, of {newest}")
+    except Refusal as error:
+        return [str(error)]
+    for name in (SPEC, HISTORY, WEIGHTS):
+        try:
+            if name != WEIGHTS or (run / name).exists():  # a record without weights still reports
+                run.checked(name)
+        except Refusal as error:
+            reasons.append(str(error))
+    if not reasons:
+        reasons += differences(wanted, run.spec())
+    if not reasons and (epochs := len(run.history())) != wanted.recipe.epochs:
+        reasons.append(f"truncated run: {epochs} of {wanted.recipe.epochs} epochs")
+    return reasons
+
+
+def advice(run: Run) -> str:
+    return f"Restore {run.folder} from a copy, or delete it and `cnnvit run` makes it again."
+
+
+def verify(run: Run, wanted: RunSpec) -> None:
+    if reasons := faults(run, wanted):
+        raise Refusal("\n".join([*reasons, advice(run)]))

@@ -1,0 +1,1 @@
+"""A study file -> validated, frozen specs, and the identity of each run."""

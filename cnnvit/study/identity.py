@@ -1,0 +1,98 @@
+"""What was asked for: a run's spec and its id."""
+
+import re
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from pydantic import JsonValue
+
+from cnnvit.errors import Refusal, nearest
+from cnnvit.study.datasets import DataName
+from cnnvit.study.fingerprint import digest, fingerprint
+from cnnvit.study.schema import Frozen, Recipe, Seed, Study
+
+LIBRARIES = ("torchvision", "timm")
+
+
+class RunSpec(Frozen):
+    """Everything that decides a run's weights, and nothing else: no path, label or device."""
+
+    model: str
+    args: dict[str, JsonValue]
+    source: str | None = None
+    data: str
+    recipe: Recipe
+    seed: Seed
+
+    @property
+    def id(self) -> str:
+        return digest(self.model_dump(mode="json", exclude_defaults=True))[:12]
+
+    @property
+    def folder_name(self) -> str:
+        return f"{re.sub(r'[^A-Za-z0-9_]+', '-', self.model)}-seed{self.seed}-{self.id}"
+
+
+@dataclass(frozen=True)
+class Job:
+    """One cell of a study's grid."""
+
+    study: Study
+    arch: str
+    dataset: DataName
+    spec: RunSpec
+
+    @property
+    def seed(self) -> int:
+        return self.spec.seed
+
+    @property
+    def title(self) -> str:
+        on = f" on {self.dataset.name}" if len(self.study.data) > 1 else ""
+        return f"{self.arch} seed {self.seed}{on}"
+
+
+def plan_job(study: Study, arch: str, seed: int, dataset: DataName) -> Job:
+    if arch not in study.models:
+        raise Refusal(f"{study.name} has no arch {arch!r}. {nearest(arch, study.models)}")
+    entry = study.models[arch]
+    model, source = entry.model, None
+    origin, _, function = model.rpartition(":")
+    if origin and origin not in LIBRARIES:
+        model, source = f"own:{function}", _own_source(origin, f"{study.path}: models.{arch}")
+    spec = RunSpec(
+        model=model,
+        args=entry.args,
+        source=source,
+        data=dataset.digest,
+        recipe=study.recipe,
+        seed=seed,
+    )
+    return Job(study, arch, dataset, spec)
+
+
+def plan_jobs(study: Study, datasets: list[DataName]) -> list[Job]:
+    return [
+        plan_job(study, arch, seed, dataset)
+        for dataset in datasets
+        for arch in study.models
+        for seed in study.seeds
+    ]
+
+
+def _own_source(origin: str, where: str) -> str:
+    """The fingerprint of the file that defines a user's model. The file is read, never run."""
+    file = Path(origin)
+    if not origin.endswith(".py"):
+        search = None
+        for part in origin.split("."):
+            found = PathFinder.find_spec(part, search)
+            if found is None:
+                raise Refusal(f"{where}: there is no module {origin!r}. Is it installed?")
+            search = list(found.submodule_search_locations or [])
+            file = Path(found.origin or origin)
+    try:
+        return fingerprint([file])
+    except (OSError, SyntaxError) as error:
+        raise Refusal(f"{where}: cannot read {file}: {error}") from None

@@ -1,0 +1,130 @@
+"""Reads a study file: finds it, merges what it extends, and validates it."""
+
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from cnnvit import places
+from cnnvit.errors import Refusal, nearest
+from cnnvit.study.datasets import BUILT_IN
+from cnnvit.study.schema import Study, StudyFile
+
+SUFFIXES = (".yaml", ".yml")
+
+
+def load_study(study: str | Path) -> Study:
+    """A study by its name in params/, or by its path."""
+    path = _find(str(study), places.project(), places.roots())
+    try:
+        checked = StudyFile.model_validate(_read(path, ()))
+    except ValidationError as error:
+        raise Refusal(explain(error, f"{path}: ", StudyFile)) from None
+    return Study(path=path, **dict(checked))
+
+
+def explain(error: ValidationError, prefix: str, schema: type[BaseModel]) -> str:
+    """pydantic's findings, a line each, with the key and what would be right."""
+    lines: dict[str, str] = {}
+    for finding in error.errors():
+        key = ".".join(str(part) for part in finding["loc"])
+        if any(seen.startswith(f"{key}.") for seen in lines):
+            continue  # a list that is "too short" only because its item was refused
+        if finding["type"] == "extra_forbidden":
+            text = f"unknown key. {nearest(finding['loc'][-1], _keys(schema, finding['loc']))}"
+        elif finding["type"] == "missing":
+            text = "is missing; add it."
+        elif finding["type"] == "value_error":
+            text = str(finding["ctx"]["error"])
+        elif finding["type"] == "model_type":
+            text = f"expected keys and values, as in {{key: value}}, not {finding['input']!r}"
+        else:
+            text = f"{finding['msg']}, not {finding['input']!r}"
+        lines[key] = f"{prefix}{key}: {text}" if key else prefix + text
+    return "\n".join(lines.values())
+
+
+def _keys(schema: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
+    """The keys allowed beside the last part of `location`."""
+    path = iter(location[:-1])
+    for part in path:
+        kind = schema.model_fields[str(part)].annotation
+        if getattr(kind, "__origin__", None) is dict:
+            next(path)
+        schema = next(k for k in (kind, *get_args(kind)) if hasattr(k, "model_fields"))  # type: ignore[assignment]
+    return [*schema.model_fields, *(["extends"] if schema is StudyFile else [])]
+
+
+def _find(study: str, base: Path, roots: list[Path], skip: Path | None = None) -> Path:
+    named = [root / "params" / f"{study}.yaml" for root in roots]
+    for path in (*named, base / Path(study).expanduser()):
+        if path.is_file() and path.resolve() != skip:
+            return path.resolve()
+    if study.endswith(SUFFIXES) or Path(study).name != study:
+        raise Refusal(f"There is no study file {base / study}.")
+    names = sorted({p.stem for root in roots for p in (root / "params").glob("*.yaml")})
+    raise Refusal(f"There is no study named {study!r}. {nearest(study, names)}")
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if path in children:
+        raise Refusal(f"{path}: extends: the studies extend each other in a circle.")
+    try:
+        # YAML 1.2, so 3e-4 is a number; given bytes, the parser honours a byte-order mark.
+        keys = YAML(typ="safe", pure=True).load(path.read_bytes())
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        if mark is None:
+            raise Refusal(f"{path} is not UTF-8 text; save it as UTF-8. ({error})") from None
+        problem = getattr(error, "problem", "")
+        hint = " Indent with spaces, not tabs." if "\\t" in problem else ""
+        raise Refusal(f"{path}, line {mark.line + 1}: {problem}.{hint}") from None
+    if not isinstance(keys, dict):
+        raise Refusal(f"{path} must hold keys and values, such as 'extends: paper'.")
+    _anchor_paths(keys, path.parent)
+    parent: dict[str, Any] = {}
+    if (extends := keys.pop("extends", None)) is not None:
+        try:
+            found = _find(str(extends), path.parent, places.roots(), skip=path)
+        except Refusal as error:
+            raise Refusal(f"{path}: extends: {error}") from None
+        parent = _read(found, (*children, path))
+        # A study must say for itself what it is, and whether test data may choose its model.
+        for key in ("title", "note", "publish_weights"):
+            parent.pop(key, None)
+        if isinstance(parent.get("selection"), dict):
+            parent["selection"].pop("split", None)
+    return _merge(parent, keys)
+
+
+def _merge(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
+    """Mappings merge key by key, anything else replaces, and null removes."""
+    merged = dict(parent)
+    for key, value in child.items():
+        if value is None:
+            merged.pop(key, None)
+        elif isinstance(value, dict):
+            inherited = merged.get(key)
+            merged[key] = _merge(inherited if isinstance(inherited, dict) else {}, value)
+        else:
+            merged[key] = value
+    return merged
+
+
+def _anchor_paths(keys: dict[str, Any], folder: Path) -> None:
+    """Paths in a study file start at that file. Values of a wrong type are left to validation."""
+
+    def anchored(value: Any) -> Any:
+        is_path = isinstance(value, str) and value and value not in BUILT_IN
+        return str(folder / Path(value).expanduser()) if is_path else value
+
+    if data := keys.get("data"):
+        keys["data"] = [anchored(item) for item in (data if isinstance(data, list) else [data])]
+    if isinstance(evaluation := keys.get("evaluation"), dict):
+        for key in evaluation.keys() & {"official_corruptions"}:
+            evaluation[key] = anchored(evaluation[key])
+    if isinstance(models := keys.get("models"), dict):
+        for entry in models.values():
+            if isinstance(entry, dict) and ".py:" in str(entry.get("model")):
+                entry["model"] = anchored(entry["model"])

@@ -1,0 +1,62 @@
+"""The evaluations that a study asks of each run. Each is completed and stored on its own."""
+
+from typing import Literal
+
+from cnnvit.study.fingerprint import digest
+from cnnvit.study.schema import Frozen, Study
+
+FAMILIES = (
+    *("gaussian_noise", "shot_noise", "impulse_noise"),
+    *("defocus_blur", "glass_blur", "motion_blur", "zoom_blur"),
+    *("snow", "fog", "brightness"),
+    *("contrast", "elastic_transform", "pixelate", "jpeg_compression"),
+)
+OFFICIAL_FAMILIES = (*FAMILIES[:8], "frost", *FAMILIES[8:])
+SEVERITIES = (1, 2, 3, 4, 5)
+
+
+class Stage(Frozen):
+    """An evaluation with all that decides its result. As in a recipe, defaults never change."""
+
+    kind: Literal["clean", "noise", "sweep", "corruption", "official", "adaptation"]
+    sigmas: tuple[float, ...] = ()
+    family: str | None = None
+    split: str = "test"
+    images: int | None = None
+
+    @property
+    def name(self) -> str:
+        settings = self.model_dump(mode="json", exclude_defaults=True)
+        return f"{self.family or self.kind}-{digest(settings)[:6]}"
+
+
+def sigma_condition(sigma: float) -> str:
+    return f"sigma:{sigma:g}"
+
+
+def family_condition(family: str | None, severity: int) -> str:
+    return f"{family}:{severity}"
+
+
+def core_stages(study: Study) -> list[Stage]:
+    """Clean and noisy images, on validation and test data."""
+    return [Stage(kind="clean"), Stage(kind="noise", sigmas=(study.evaluation.noise_sigma,))]
+
+
+def all_stages(study: Study) -> list[Stage]:
+    asked, stages = study.evaluation, core_stages(study)
+    images = asked.robustness_images
+    if asked.sweep:
+        stages.append(Stage(kind="sweep", sigmas=tuple(sorted(asked.sweep)), images=images))
+    if asked.adaptation_images:
+        sigmas = (asked.noise_sigma,)
+        stages.append(Stage(kind="adaptation", sigmas=sigmas, images=asked.adaptation_images))
+    if asked.corruptions and asked.official_corruptions:
+        stages += [Stage(kind="official", family=f, images=images) for f in OFFICIAL_FAMILIES]
+    elif asked.corruptions:
+        stages += [Stage(kind="corruption", family=f, images=images) for f in FAMILIES]
+    if study.selection.weights.corruption and study.selection.split == "validation":
+        stages += [
+            Stage(kind="corruption", family=f, images=images, split="validation") for f in FAMILIES
+        ]
+    return stages

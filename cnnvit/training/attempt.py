@@ -1,0 +1,114 @@
+"""One attempt at a run: resumes it, drives the loop, and keeps the run's folder up to date."""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+
+import pandas as pd
+import torch
+from safetensors.torch import save
+
+from cnnvit.data.dataset import Dataset, Split, open_dataset
+from cnnvit.models.budget import build_arch
+from cnnvit.models.cost import count_macs, count_params
+from cnnvit.records import provenance
+from cnnvit.records import run as files
+from cnnvit.records.files import write_atomic, write_sealed
+from cnnvit.records.formats import Attempt, Attempts, Completion, DataRecord, Progress
+from cnnvit.records.run import Run, locked
+from cnnvit.records.verify import verify
+from cnnvit.study.identity import Job
+from cnnvit.training.checkpoint import load_checkpoint, save_checkpoint
+from cnnvit.training.device import Machine
+from cnnvit.training.fast import keep_freed_memory
+from cnnvit.training.loop import Examples, State, batch_sizes, fit, seed_epoch, start
+from cnnvit.training.probes import describe_code
+
+PROGRESS_SECONDS = 2.0
+
+
+def examples(split: Split) -> Examples:
+    return torch.from_numpy(split.images()), torch.from_numpy(split.labels)
+
+
+def train_run(job: Job, run: Run, machine: Machine) -> Iterator[Progress]:
+    """Trains what is left of the run, yielding its progress every few seconds and every epoch."""
+    with locked(run / files.LOCK, f"Another process is working on {job.title}."):
+        if run.is_complete:
+            verify(run, job.spec)
+            return
+        keep_freed_memory()
+        recipe, dataset = job.spec.recipe, open_dataset(job.dataset.digest, job.spec.recipe)
+        make = partial(build_arch, job.study, job.arch, job.dataset.classes)
+        code = describe_code(make, recipe, job.dataset.classes)
+        seed_epoch(job.seed, 0)
+        state = start(make(), recipe, machine)
+        if (run / files.CHECKPOINT).exists():
+            load_checkpoint(run / files.CHECKPOINT, state, job.spec.id, code)
+
+        earlier = run.attempts()
+        numbers = [*(a.number for a in earlier), *(row["attempt"] for row in state.history)]
+        attempt = Attempt(
+            number=1 + int(max(numbers, default=0)),
+            started=provenance.now(),
+            commit=provenance.commit(),
+            versions=provenance.versions(),
+            hardware=machine.hardware,
+            precision=machine.precision,
+            threads=torch.get_num_threads(),
+            code=code,
+        )
+        write_sealed(run / files.SPEC, job.spec)
+        write_sealed(run / files.ATTEMPTS, Attempts(attempts=(*earlier, attempt)))
+
+        train, validation = (examples(dataset.splits[s]) for s in ("train", "validation"))
+        per_epoch = len(batch_sizes(len(train[1]), recipe.batch_size))
+        steps, first = per_epoch * recipe.epochs, per_epoch * len(state.history)
+        started = reported = time.monotonic()
+        for step, epoch_ended in fit(state, recipe, job.seed, train, validation, machine):
+            if epoch_ended:
+                peaks = [row["peak_memory_mib"] for row in state.history[:-1]]
+                peak = max([round(machine.peak_memory_mib(), 1), *peaks])
+                state.history[-1] |= {"peak_memory_mib": peak, "attempt": attempt.number}
+                save_checkpoint(run / files.CHECKPOINT, state, job.spec.id, code)
+                _write_history(run, state)
+            if epoch_ended or time.monotonic() - reported > PROGRESS_SECONDS:
+                reported = time.monotonic()
+                pace = (reported - started) / (step - first)
+                progress = Progress(step=step, steps=steps, seconds_per_step=pace)
+                write_sealed(run / files.PROGRESS, progress)
+                yield progress
+        _complete(job, run, state, dataset, steps)
+
+
+def _write_history(run: Run, state: State) -> str:
+    text = pd.DataFrame(state.history).to_csv(index=False, lineterminator="\n")
+    return write_atomic(run / files.HISTORY, text.encode())
+
+
+def _complete(job: Job, run: Run, state: State, dataset: Dataset, steps: int) -> None:
+    checksums = {
+        files.SPEC: write_sealed(run / files.SPEC, job.spec),
+        files.HISTORY: _write_history(run, state),
+        files.WEIGHTS: write_atomic(run / files.WEIGHTS, save(state.best)),
+    }
+    data = DataRecord(
+        name=job.dataset.name,
+        classes=tuple(dataset.classes),
+        groups=tuple(dataset.groups) if dataset.groups else None,
+        counts={name: len(split) for name, split in dataset.splits.items()},
+        split_digest=dataset.split_digest,
+    )
+    attempts = run.attempts()
+    completion = Completion(
+        id=job.spec.id,
+        attempt=attempts[-1].number,
+        checksums=checksums,
+        best_epoch=state.best_epoch,
+        steps=steps,
+        params=count_params(state.model),
+        macs=count_macs(state.model, job.spec.recipe.image_size),
+        data=data,
+        attempts=attempts,
+    )
+    write_sealed(run / files.COMPLETE, completion)

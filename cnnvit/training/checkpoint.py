@@ -1,0 +1,62 @@
+"""The resume checkpoint: tensors and plain values only, so that opening one runs no code."""
+
+import io
+import pickle
+import zipfile
+from pathlib import Path
+
+import torch
+
+from cnnvit.errors import Refusal
+from cnnvit.records.files import write_atomic
+from cnnvit.records.formats import FORMAT, Code
+from cnnvit.records.provenance import disagreements
+from cnnvit.training.loop import State
+
+
+def save_checkpoint(path: Path, state: State, run_id: str, code: Code) -> None:
+    """Random state and the schedule need no saving: they follow from the epoch."""
+    content = io.BytesIO()
+    saved = {
+        "format": FORMAT,
+        "id": run_id,
+        "code": code.model_dump(),
+        "model": state.model.state_dict(),
+        "optimiser": state.optimiser.state_dict()["state"],
+        "scaler": state.scaler.state_dict(),
+        "history": state.history,
+        "best": state.best,
+    }
+    torch.save(saved, content)
+    write_atomic(path, content.getvalue())
+
+
+def load_checkpoint(path: Path, state: State, run_id: str, code: Code) -> None:
+    restart = "Delete it to train this run from the start."
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if damaged := archive.testzip():  # torch writes these checksums but never reads them
+                raise zipfile.BadZipFile(f"bad checksum in {damaged}")
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, OSError, ValueError) as error:
+        raise Refusal(f"{path} is damaged ({str(error)[:80]}). {restart}") from None
+    if saved["format"] > FORMAT:
+        raise Refusal(f"{path} was written by a newer cnnvit. Upgrade to resume it.")
+    if saved["id"] != run_id:
+        raise Refusal(f"{path} belongs to run {saved['id']}, not {run_id}. {restart}")
+    if reasons := disagreements(Code(**saved["code"]), code, same_model=True):
+        raise Refusal(
+            f"{path} was made by different training source: {'; '.join(reasons)}. "
+            f"Resume it with the commit in attempts.json beside it. Or: {restart}"
+        )
+    state.model.load_state_dict(saved["model"], strict=True)
+    # The settings stay this machine's own: a fused optimiser may resume as a plain one.
+    state.optimiser.load_state_dict({**state.optimiser.state_dict(), "state": saved["optimiser"]})
+    for parameter, moments in state.optimiser.state.items():
+        for name, value in moments.items():
+            if value.ndim:  # a fused step assumes that they lie in memory as their parameter does
+                moments[name] = torch.empty_like(parameter).copy_(value)
+    if saved["scaler"]:
+        state.scaler.load_state_dict(saved["scaler"])
+    state.history.extend(saved["history"])
+    state.best.update(saved["best"])

@@ -1,0 +1,108 @@
+"""Chooses the device and precision by what the machine has."""
+
+import json
+import os
+import re
+import sys
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import psutil
+import torch
+
+from cnnvit.errors import Refusal
+from cnnvit.records import provenance
+from cnnvit.records.formats import Hardware
+
+Precision = Literal["fp32", "bf16", "fp16", "fp64"]
+HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: torch.device
+    precision: Precision
+    compiled: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of weights and inputs. Mixed precision keeps both in fp32."""
+        return torch.float64 if self.precision == "fp64" else torch.float32
+
+    @property
+    def hardware(self) -> Hardware:
+        if self.device.type == "cuda":
+            return provenance.hardware(torch.cuda.get_device_name(self.device))
+        return provenance.hardware("Apple GPU" if self.device.type == "mps" else None)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.precision in HALF:
+            return torch.autocast(self.device.type, HALF[self.precision])
+        return torch.autocast("cpu", enabled=False)
+
+    def synchronise(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+    def peak_memory_mib(self) -> float:
+        """On CUDA the tensors' peak; elsewhere the whole process's."""
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device) / 2**20
+        if sys.platform == "win32":
+            return psutil.Process().memory_info().peak_wset / 2**20
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def devices() -> list[str]:
+    """The best kind of device here, each by name."""
+    if torch.cuda.is_available():
+        return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    return ["mps" if torch.backends.mps.is_available() else "cpu"]
+
+
+def choose_machine(name: str = "auto") -> Machine:
+    name, known = name.lower(), devices()
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
+        raise Refusal(f"device must be auto, cpu, mps, cuda or cuda:N, not {name!r}.")
+    name = {"auto": known[0], "cuda": "cuda:0"}.get(name, name)
+    if name not in ("cpu", *known):
+        raise Refusal(f"This machine has no device {name}; it has {', '.join(known)}.")
+    device = torch.device(name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    # torch counts the host's cores even inside a container that may use only a few.
+    torch.set_num_threads(min(torch.get_num_threads(), provenance.cores()))
+    return Machine(device, _precision(device), os.environ.get("CNNVIT_COMPILE") == "1")
+
+
+def _precision(device: torch.device) -> Precision:
+    asked = os.environ.get("CNNVIT_PRECISION") or "auto"
+    if asked in ("fp32", "bf16", "fp16"):
+        return asked  # type: ignore[return-value]
+    if asked != "auto":
+        raise Refusal(f"CNNVIT_PRECISION must be auto, fp32, bf16 or fp16, not {asked!r}.")
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if device.type == "cpu" and cpu_has_bf16() else "fp32"
+
+
+def cpu_has_bf16() -> bool:
+    """Emulated bf16 is slower than fp32, so the CPU must have it and oneDNN be free to use it."""
+    return bool(
+        torch.backends.mkldnn.is_available()
+        and torch.cpu._is_avx512_bf16_supported()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
+if __name__ == "__main__":
+    # The pipeline never imports torch, so it asks this way: each device and its memory in GiB.
+    memory = {
+        name: torch.cuda.get_device_properties(name).total_memory / 2**30 if "cuda" in name else 0
+        for name in devices()
+    }
+    print(json.dumps(memory))

@@ -1,0 +1,106 @@
+"""Faster ways to compute the same layers. The models know nothing of them.
+
+Each replaces one module's `forward` for the length of a `with` block, so weights, their names
+and the MAC count stay as they were. docs/performance.md has what each is worth.
+"""
+
+import ctypes
+import math
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cnnvit.models.vit import Attention
+from cnnvit.training.device import Machine
+
+MASK_LEVELS = 2**16
+
+
+def word_dropout(module: nn.Dropout, x: Tensor) -> Tensor:
+    """torch's CPU dropout draws one number an element; this cuts four from each 64-bit word."""
+    dropped = round(module.p * MASK_LEVELS)
+    if not module.training or not 0 < dropped < MASK_LEVELS:
+        return functional.dropout(x, module.p, module.training)
+    seed = int(torch.randint(2**62, ()))  # so the mask follows torch's seed
+    words = np.random.SFC64(seed).random_raw((x.numel() + 3) // 4)
+    keep = torch.from_numpy(words.view(np.uint16)[: x.numel()] >= dropped).view(torch.uint8)
+    # Scaling comes second because bf16 cannot hold 1 / 0.9 as a mask value.
+    return (x * keep.view(x.shape).to(x.dtype)).mul_(MASK_LEVELS / (MASK_LEVELS - dropped))
+
+
+def conv_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear layer over (batch, tokens, width) as a 1x1 convolution, without copying.
+
+    In fp32 torch gives linear layers to MKL, which is slow on AMD CPUs, and convolutions to oneDNN.
+    """
+    if x.ndim != 3:
+        return functional.linear(x, weight, bias)
+    pixels = x.unsqueeze(1).permute(0, 3, 1, 2)
+    return functional.conv2d(pixels, weight[:, :, None, None], bias).permute(0, 2, 3, 1).squeeze(1)
+
+
+Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+def packed_attention(module: Attention, linear: Linear, x: Tensor) -> Tensor:
+    """One projection for query, key and value, with 1 / sqrt(d) folded into the query's weights."""
+    scale = 1 / math.sqrt(x.shape[-1] // module.heads)
+    weight = torch.cat([module.query.weight * scale, module.key.weight, module.value.weight])
+    bias = torch.cat([module.query.bias * scale, module.key.bias, module.value.bias])
+    packed = linear(x, weight, bias).unflatten(-1, (3, module.heads, -1))
+    q, k, v = (part.transpose(1, 2).contiguous() for part in packed.unbind(2))
+    mixed = (q @ k.transpose(-2, -1)).softmax(dim=-1) @ v
+    return module.out(mixed.transpose(1, 2).flatten(2))
+
+
+def _linear_module(module: nn.Linear, x: Tensor) -> Tensor:
+    return conv_linear(x, module.weight, module.bias)
+
+
+@contextmanager
+def accelerated(model: nn.Module, machine: Machine) -> Iterator[None]:
+    on_cpu = machine.device.type == "cpu"
+    as_conv = on_cpu and machine.precision == "fp32" and torch.backends.mkl.is_available()
+    swaps: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
+    for module in model.modules():
+        # Exact types only: a subclass may compute something else.
+        if type(module) is nn.Dropout and on_cpu:
+            swaps[module] = partial(word_dropout, module)
+        elif type(module) is nn.Linear and as_conv:
+            swaps[module] = partial(_linear_module, module)
+        elif type(module) is Attention:
+            linear = conv_linear if as_conv else functional.linear
+            swaps[module] = partial(packed_attention, module, linear)
+    for module, forward in swaps.items():
+        module.forward = forward
+    try:
+        yield
+    finally:
+        for module in swaps:
+            del module.forward
+
+
+def place(model: nn.Module, machine: Machine) -> nn.Module:
+    """Moves the model to the device, channels last where that is the faster layout."""
+    model.to(machine.device, machine.dtype)
+    if machine.device.type != "mps":
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing freed activations back, which costs page faults on every step.
+
+    This lasts for the process, so only training and evaluation call it, never an import.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**30)
+        libc.mallopt(mmap_threshold, 2**25)  # the most that glibc allows

@@ -1,0 +1,32 @@
+# A CNN against a ViT at matched budgets on CIFAR-100: the published protocol in full.
+# Costs about 12 hours on 2 CPU cores with bf16, and over twice that without.
+title: A CNN against a ViT at matched budgets
+data: cifar100
+seeds: [11, 29, 47]
+models:
+  cnn: {model: cnn, label: CNN}
+  vit: {model: vit, label: ViT}
+budget: {tolerance: 0.01}
+recipe:
+  epochs: 100
+  batch_size: 128
+  lr: 3e-4
+  weight_decay: 0.05
+  warmup_fraction: 0.05
+  clip_norm: 1
+  image_size: 32
+  crop_padding: 4
+  flip: true
+  mean: [0.5071, 0.4867, 0.4408]
+  std: [0.2675, 0.2565, 0.2761]
+  validation_fraction: 0.1
+  split_seed: 4771
+evaluation:
+  batch_size: 256
+  noise_sigma: 0.15
+  timing: {warmups: 10, repeats: 50}
+selection:
+  split: test  # as the publication appears to; a study that extends this one uses validation data
+  max_params: 1100000
+  weights: {clean: 0.45, noise: 0.20, calibration: 0.15, latency: 0.10, params: 0.10}
+publish_weights: true
