@@ -98,8 +98,11 @@ def peer(
         def on_train_batch_end(self, *_: Any) -> None:
             self.trainer.should_stop = tick()
 
+        def configure_gradient_clipping(self, *_: Any, **__: Any) -> None:
+            # Lightning's own clipping refuses a fused optimiser in mixed precision.
+            nn.utils.clip_grad_norm_(self.parameters(), recipe.clip_norm)
+
         def configure_optimizers(self) -> Any:
-            # Lightning refuses to clip for a fused optimiser under a loss scaler.
             optimiser, schedule = _optimiser(self, recipe, fused=machine.precision != "fp16")
             return [optimiser], [{"scheduler": schedule, "interval": "step"}]
 
@@ -111,7 +114,6 @@ def peer(
         accelerator=machine.device.type,
         devices=1,
         precision=precision,
-        gradient_clip_val=recipe.clip_norm,
         max_epochs=-1,
         barebones=True,
     ).fit(Classifier(), _loader(train, recipe, machine, workers))

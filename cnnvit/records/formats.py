@@ -92,6 +92,7 @@ class TimingRecord(Frozen):
     measured: str
     weights: str
     samples_ms: tuple[float, ...]
+    busy_cores: float  # that other processes used meanwhile
 
 
 class Progress(Frozen):

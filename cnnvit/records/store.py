@@ -9,7 +9,7 @@ from cnnvit import places
 from cnnvit.errors import Refusal
 from cnnvit.records.files import read_sealed, write_sealed
 from cnnvit.records.formats import DataBinding
-from cnnvit.records.run import WEIGHTS, Run
+from cnnvit.records.run import WEIGHTS, Run, locked
 from cnnvit.study.datasets import BUILT_IN, DataName
 from cnnvit.study.identity import Job, plan_jobs
 from cnnvit.study.schema import Study
@@ -54,6 +54,13 @@ class Store:
     def study_folder(self, study: Study) -> Path:
         return self.folder / "studies" / study.name
 
+    def bind(self, study: Study, datasets: list[DataName], keep_others: bool = False) -> None:
+        """Remembers what the study's `data` stands for, so that a report needs no data."""
+        path = self.study_folder(study) / BINDING
+        with locked(path.with_suffix(".lock"), "Another process is starting this study."):
+            if not (keep_others and set(datasets) <= set(_bound(path, study) or ())):
+                write_binding(path.parent, study, datasets)
+
     def jobs(self, study: Study) -> list[Job]:
         """The study's grid, on the data that it last ran on. The data itself is not needed."""
         if bound := _bound(self.study_folder(study) / BINDING, study):
@@ -66,10 +73,8 @@ class Store:
         raise Refusal(f"{study.name} has no runs on its data in {self.folder}: `cnnvit run` it.")
 
 
-def bind(folder: Path, study: Study, datasets: list[DataName]) -> None:
-    binding = DataBinding(declared=_declared(study), datasets=tuple(datasets))
-    if _bound(folder / BINDING, study) != datasets:
-        write_sealed(folder / BINDING, binding)
+def write_binding(folder: Path, study: Study, datasets: list[DataName]) -> None:
+    write_sealed(folder / BINDING, DataBinding(declared=_declared(study), datasets=tuple(datasets)))
 
 
 def _declared(study: Study) -> tuple[str, ...]:

@@ -1,1 +1,1 @@
-"""The one training loop, and what surrounds it: devices, checkpoints, probes and evaluation."""
+"""The one training loop, and what surrounds it: devices, checkpoints and probes."""

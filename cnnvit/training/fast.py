@@ -18,6 +18,7 @@ from torch.nn import functional
 
 from cnnvit.models.vit import Attention
 from cnnvit.training.device import Machine
+from cnnvit.training.wide_norm import NARROW_CHANNELS, wide_batch_norm
 
 MASK_LEVELS = 2**16
 
@@ -45,16 +46,19 @@ def conv_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.conv2d(pixels, weight[:, :, None, None], bias).permute(0, 2, 3, 1).squeeze(1)
 
 
-Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-
-
-def packed_attention(module: Attention, linear: Linear, x: Tensor) -> Tensor:
-    """One projection for query, key and value, with 1 / sqrt(d) folded into the query's weights."""
+def lean_attention(module: Attention, linear: Callable[..., Tensor], x: Tensor) -> Tensor:
+    """Casts the input once, not three times, and folds 1 / sqrt(d) into the query's weights."""
+    if torch.is_autocast_enabled("cpu"):
+        x = x.to(torch.get_autocast_dtype("cpu"))
     scale = 1 / math.sqrt(x.shape[-1] // module.heads)
-    weight = torch.cat([module.query.weight * scale, module.key.weight, module.value.weight])
-    bias = torch.cat([module.query.bias * scale, module.key.bias, module.value.bias])
-    packed = linear(x, weight, bias).unflatten(-1, (3, module.heads, -1))
-    q, k, v = (part.transpose(1, 2).contiguous() for part in packed.unbind(2))
+    q, k, v = (
+        linear(x, weight, bias).unflatten(-1, (module.heads, -1)).transpose(1, 2).contiguous()
+        for weight, bias in (
+            (module.query.weight * scale, module.query.bias * scale),
+            (module.key.weight, module.key.bias),
+            (module.value.weight, module.value.bias),
+        )
+    )
     mixed = (q @ k.transpose(-2, -1)).softmax(dim=-1) @ v
     return module.out(mixed.transpose(1, 2).flatten(2))
 
@@ -63,20 +67,25 @@ def _linear_module(module: nn.Linear, x: Tensor) -> Tensor:
     return conv_linear(x, module.weight, module.bias)
 
 
+def _faster(module: nn.Module, as_conv: bool) -> Callable[[Tensor], Tensor] | None:
+    """Exact types only: a subclass may compute something else."""
+    if type(module) is nn.Dropout:
+        return partial(word_dropout, module)
+    if type(module) is nn.Linear and as_conv:
+        return partial(_linear_module, module)
+    if type(module) is Attention:
+        return partial(lean_attention, module, conv_linear if as_conv else functional.linear)
+    if type(module) is nn.BatchNorm2d and module.num_features < NARROW_CHANNELS:
+        return partial(wide_batch_norm, module)
+    return None
+
+
 @contextmanager
 def accelerated(model: nn.Module, machine: Machine) -> Iterator[None]:
-    on_cpu = machine.device.type == "cpu"
-    as_conv = on_cpu and machine.precision == "fp32" and torch.backends.mkl.is_available()
-    swaps: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
-    for module in model.modules():
-        # Exact types only: a subclass may compute something else.
-        if type(module) is nn.Dropout and on_cpu:
-            swaps[module] = partial(word_dropout, module)
-        elif type(module) is nn.Linear and as_conv:
-            swaps[module] = partial(_linear_module, module)
-        elif type(module) is Attention:
-            linear = conv_linear if as_conv else functional.linear
-            swaps[module] = partial(packed_attention, module, linear)
+    """Only on the CPU, where they were measured, and not under a compiler, which has its own."""
+    as_conv = machine.precision == "fp32" and torch.backends.mkl.is_available()
+    modules = model.modules() if machine.device.type == "cpu" and not machine.compiled else ()
+    swaps = {module: forward for module in modules if (forward := _faster(module, as_conv))}
     for module, forward in swaps.items():
         module.forward = forward
     try:

@@ -1,0 +1,134 @@
+"""Reads a study's records, or refuses with every reason why they may not be compared."""
+
+from itertools import combinations, groupby
+
+import numpy as np
+
+from cnnvit.analysis.evidence import Evidence, Key, Record
+from cnnvit.errors import Refusal
+from cnnvit.metrics import Array
+from cnnvit.records.formats import Code
+from cnnvit.records.provenance import disagreements
+from cnnvit.records.run import WEIGHTS, Run
+from cnnvit.records.store import Store
+from cnnvit.records.timings import comparable_timings
+from cnnvit.records.verify import advice, differences, faults
+from cnnvit.study.identity import Job
+from cnnvit.study.schema import Study
+from cnnvit.study.stages import all_stages
+
+Labels = dict[tuple[str, str], Array]
+
+
+def collect(study: Study, store: Store) -> list[Evidence]:
+    """The evidence on each of the study's data sets."""
+    found, reasons = [], []
+    for dataset, group in groupby(store.jobs(study), lambda job: job.dataset):
+        jobs, records = list(group), []
+        labels: Labels = {}
+        for job in jobs:
+            try:
+                records.append(_read(job, store, labels))
+            except Refusal as error:
+                reasons.append(f"{job.title}: {error}")
+        reasons += _different_splits(records) + _different_source(records)
+        if reasons:
+            continue
+        occasions = comparable_timings([store.find(job) for job in jobs], study.evaluation.timing)
+        timings = [
+            {
+                arch: [timing for job, timing in zip(jobs, one, strict=True) if job.arch == arch]
+                for arch in study.models
+            }
+            for one in occasions
+        ]
+        by_arch = {arch: [r for r in records if r.job.arch == arch] for arch in study.models}
+        found.append(Evidence(study, dataset, by_arch, labels, timings, _notes(records)))
+    if reasons:
+        raise Refusal("\n- ".join([f"{study.name} cannot be reported:", *reasons]))
+    return found
+
+
+def _read(job: Job, store: Store, labels: Labels) -> Record:
+    run = store.find(job)
+    if not run.is_complete:
+        raise Refusal(_absence(job, run, store))
+    if reasons := faults(run, job.spec):
+        raise Refusal(f"{'; '.join(reason.rstrip('.') for reason in reasons)}. {advice(run)}")
+    completion, stages = run.completion(), all_stages(job.study)
+    if lacking := [stage.name for stage in stages if not run.has_stage(stage)]:
+        more = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
+        raise Refusal(f"{run.folder} lacks eval/{lacking[0]}.json{more}. `cnnvit run` evaluates it.")
+    scores: dict[Key, dict[str, Array]] = {}
+    temperature = 1.0
+    for stage in stages:
+        table, done = run.read_stage(stage, completion.checksums[WEIGHTS])
+        temperature = done.temperature or temperature
+        keys = ["variant", "split", "condition"]
+        arrays = {name: table[name].to_numpy() for name in table if name not in keys}
+        for key, rows in table.groupby(keys, observed=True, sort=False).indices.items():
+            columns = {name: values[rows] for name, values in arrays.items()}
+            if not np.array_equal(labels.setdefault(key[1:], columns["label"]), columns["label"]):
+                raise Refusal(f"different split: {stage.name} scored other images. {advice(run)}")
+            del columns["label"]
+            if "rank" in columns:
+                columns["correct"] = columns["rank"] == 1
+            scores[key] = columns
+    return Record(job, completion, run.history(), dict(sorted(scores.items())), temperature)
+
+
+def _absence(job: Job, run: Run, store: Store) -> str:
+    if run.folder.is_dir() and any(run.folder.glob("*.json")):
+        state = "is still training" if run.is_busy else "has no complete.json"
+        return f"partial attempt: {run.folder} {state}. `cnnvit run` finishes it."
+    reason = "missing seed. `cnnvit run` trains it."
+    for other in store.others():
+        if other.folder.name.startswith(run.folder.name.rpartition("-")[0] + "-"):
+            try:
+                spec = other.spec()
+            except Refusal:
+                continue
+            if spec.data == job.spec.data:
+                why = "; ".join(differences(job.spec, spec))
+                reason += f" {other.folder.name} does not count ({why})."
+    return reason
+
+
+def _different_splits(records: list[Record]) -> list[str]:
+    return [
+        f"{record.job.title}: different split: it held out other validation images than "
+        f"{records[0].job.title}. Delete the older run, and `cnnvit run` trains it again."
+        for record in records
+        if record.completion.data.split_digest != records[0].completion.data.split_digest
+    ]
+
+
+def _different_source(records: list[Record]) -> list[str]:
+    """Compares each two versions of the code once, however many runs they made."""
+    made: dict[tuple[str, Code], list[str]] = {}
+    for record in records:
+        code = record.completion.attempts[-1].code
+        made.setdefault((record.job.arch, code), []).append(record.job.title)
+    return [
+        f"different training source: {', '.join(made[a])} ({a[1].fingerprint}) against "
+        f"{', '.join(made[b])} ({b[1].fingerprint}): {'; '.join(reasons)}. "
+        "Delete the older runs, or for published ones add --retrain, and `cnnvit run` again."
+        for a, b in combinations(made, 2)
+        if (reasons := disagreements(a[1], b[1], same_model=a[0] == b[0]))
+    ]
+
+
+def _notes(records: list[Record]) -> list[str]:
+    attempts = [attempt for record in records for attempt in record.completion.attempts]
+    notes = []
+    if (sources := len({attempt.code.fingerprint for attempt in attempts})) > 1:
+        notes.append(
+            f"The runs were made by {sources} versions of the training source. Their probes "
+            "agree, so they compute the same thing and are compared."
+        )
+    if len({(attempt.hardware, attempt.precision) for attempt in attempts}) > 1:
+        notes.append(
+            "The runs were trained on different hardware or in different precisions. Their "
+            "accuracies are compared, but their training speeds and memory are not."
+        )
+    return notes

@@ -1,0 +1,75 @@
+"""A study's runs on one data set, read and checked. Scores have one shape: (seeds, images)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from cnnvit.metrics import Array
+from cnnvit.records.formats import Completion, DataRecord, TimingRecord
+from cnnvit.study.datasets import DataName
+from cnnvit.study.identity import Job
+from cnnvit.study.schema import Study
+from cnnvit.study.stages import SEVERITIES, all_stages, family_condition
+
+Key = tuple[str, str, str]  # variant, split, condition
+
+
+@dataclass(frozen=True)
+class Record:
+    job: Job
+    completion: Completion
+    history: pd.DataFrame
+    scores: dict[Key, dict[str, Array]]  # per-image columns; always `correct`
+    temperature: float
+
+
+@dataclass(frozen=True)
+class Evidence:
+    study: Study
+    dataset: DataName
+    records: dict[str, list[Record]]  # by arch, in the study's order
+    labels: dict[tuple[str, str], Array]  # by split and condition
+    timings: list[dict[str, list[TimingRecord]]]  # for each occasion, newest first: by arch
+    notes: list[str]
+
+    @property
+    def archs(self) -> list[str]:
+        return list(self.records)
+
+    @property
+    def all_records(self) -> list[Record]:
+        return [record for records in self.records.values() for record in records]
+
+    @property
+    def data(self) -> DataRecord:
+        return self.all_records[0].completion.data
+
+    def label(self, arch: object) -> str:
+        return self.study.labels[str(arch)]
+
+    def has(self, arch: str, variant: str) -> bool:
+        return any(key[0] == variant for key in self.records[arch][0].scores)
+
+    def scores(
+        self,
+        arch: str,
+        column: str = "correct",
+        condition: str = "clean",
+        split: str = "test",
+        variant: str = "base",
+    ) -> Array:
+        return np.stack([r.scores[variant, split, condition][column] for r in self.records[arch]])
+
+    def families(self, split: str = "test") -> list[str]:
+        return [s.family for s in all_stages(self.study) if s.family and s.split == split]
+
+    def corruption_scores(self, arch: str, split: str = "test") -> Array:
+        """Each image's correctness, averaged over every family and severity."""
+        cells = [family_condition(f, level) for f in self.families(split) for level in SEVERITIES]
+        total = sum(self.scores(arch, "correct", cell, split).astype(np.int32) for cell in cells)
+        return np.asarray(total) / len(cells)
+
+    def latency_ms(self, arch: str, percentile: float = 50) -> Array:
+        """The percentile within each run, on the newest occasion."""
+        return np.array([np.percentile(t.samples_ms, percentile) for t in self.timings[0][arch]])

@@ -1,0 +1,103 @@
+"""results.csv and timing.csv: every run's figures, one to a row."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from cnnvit import metrics, places
+from cnnvit.analysis.evidence import Evidence, Record
+from cnnvit.errors import Refusal
+from cnnvit.metrics import Array
+
+COLUMNS = ["arch", "dataset", "seed", "variant", "split", "condition", "metric", "value"]
+TEXT_COLUMNS = [column for column in COLUMNS if column not in ("seed", "value")]
+FORMULA_START = r"^(?=[=+\-@\t\r'])"
+
+
+def summarise(columns: dict[str, Array], labels: Array, classes: int) -> dict[str, float]:
+    correct = columns["correct"]
+    figures: dict[str, float | None] = {"top1": correct.mean()}
+    if "rank" in columns:
+        confidence = columns["confidence"]
+        figures |= {
+            "top5": metrics.top_k(columns["rank"], 5, classes),
+            "macro_f1": metrics.macro_f1(labels, columns["prediction"]),
+            "ece": metrics.ece(confidence, correct),
+            "ece_equal_mass": metrics.ece(confidence, correct, metrics.mass_bins(confidence)),
+            "nll": columns["nll"].mean(dtype=np.float64),
+            "brier": columns["brier"].mean(dtype=np.float64),
+            "classes_at_zero": (metrics.class_accuracy(labels, correct, classes) == 0).sum(),
+        }
+    return {name: float(value) for name, value in figures.items() if value is not None}
+
+
+def results_table(evidence: Evidence) -> pd.DataFrame:
+    rows = []
+    for arch, records in evidence.records.items():
+        runs = [(arch, evidence.dataset.name, record.job.seed) for record in records]
+        for run, record in zip(runs, records, strict=True):
+            for key, columns in record.scores.items():
+                figures = summarise(columns, evidence.labels[key[1:]], evidence.dataset.classes)
+                rows += [(*run, *key, *figure) for figure in figures.items()]
+        for split in filter(evidence.families, ("validation", "test")):
+            means = evidence.corruption_scores(arch, split).mean(axis=1)
+            for run, mean in zip(runs, means, strict=True):
+                rows.append((*run, "base", split, "corruptions", "top1", mean))
+    return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def timing_table(evidence: Evidence) -> pd.DataFrame:
+    rows = [
+        (
+            *(arch, evidence.dataset.name, record.job.seed),
+            *(str(timing.hardware), timing.runtime, timing.precision, timing.settings.threads),
+            *np.percentile(timing.samples_ms, [50, 95]),
+        )
+        for occasion in evidence.timings
+        for arch, timings in occasion.items()
+        for record, timing in zip(evidence.records[arch], timings, strict=True)
+    ]
+    setting = ["hardware", "runtime", "precision", "threads"]
+    return pd.DataFrame(rows, columns=[*COLUMNS[:3], *setting, "p50_ms", "p95_ms"])
+
+
+def training_settings(record: Record) -> set[tuple[str, str, int]]:
+    """The hardware, precision and threads of each attempt that trained an epoch."""
+    used = set(record.history["attempt"])
+    attempts = [a for a in record.completion.attempts if a.number in used]
+    return {(str(a.hardware), a.precision, a.threads) for a in attempts}
+
+
+def training_table(evidence: Evidence) -> pd.DataFrame | None:
+    """Each run's speed and memory, indexed by arch; None unless all were trained alike."""
+    records = evidence.all_records
+    if len(set().union(*map(training_settings, records))) != 1:
+        return None
+    seconds = np.array([record.history["train_seconds"].sum() for record in records])
+    examples = evidence.data.counts["train"] * np.array([len(r.history) for r in records])
+    figures = {
+        "images_per_second": examples / seconds,
+        "train_minutes": seconds / 60,
+        "peak_memory_mib": [record.history["peak_memory_mib"].max() for record in records],
+    }
+    return pd.DataFrame(figures, index=[record.job.arch for record in records])
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    safe = table.replace(FORMULA_START, "'", regex=True)
+    safe.columns = table.columns.str.replace(FORMULA_START, "'", regex=True)
+    safe.to_csv(path, index=False, float_format="%.10g", lineterminator="\n")
+
+
+def load_results(study: str | Path) -> pd.DataFrame:
+    """results.csv of the study's newest report, local or published; or of a report's folder."""
+    name = Path(study).stem if str(study).endswith((".yaml", ".yml")) else str(study)
+    folders = [places.local_report(name), *(root / "reports" / name for root in places.roots())]
+    files = [folder / "results.csv" for folder in (*folders, places.in_project(study))]
+    if not (found := [file for file in files if file.is_file()]):
+        raise Refusal(f"There is no report of {name} yet: `cnnvit run` it first.")
+    newest = max(found, key=lambda file: file.stat().st_mtime)
+    table = pd.read_csv(newest, dtype=dict.fromkeys(TEXT_COLUMNS, str), keep_default_na=False)
+    return table.replace("^'", "", regex=True)

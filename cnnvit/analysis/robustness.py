@@ -1,0 +1,72 @@
+"""Accuracy under noise and corruptions, and where the mistakes go."""
+
+import numpy as np
+import pandas as pd
+
+from cnnvit import metrics
+from cnnvit.analysis.evidence import Evidence
+from cnnvit.metrics import Array
+from cnnvit.study.stages import SEVERITIES, family_condition, sigma_condition
+
+
+def sweep(evidence: Evidence) -> pd.DataFrame:
+    """Mean top-1: a row for each σ, a column for each arch."""
+    sigmas = sorted(evidence.study.evaluation.sweep)
+    means = {
+        arch: [evidence.scores(arch, condition=sigma_condition(s)).mean() for s in sigmas]
+        for arch in evidence.archs
+    }
+    return pd.DataFrame(means, index=sigmas)
+
+
+def crossings(curves: pd.DataFrame) -> list[tuple[float, str, str]]:
+    """Each σ, by linear interpolation, at which the lead passes from one arch to another."""
+    found, leader = [], curves.iloc[0].idxmax()
+    for before, after in zip(curves.index, curves.index[1:], strict=False):
+        rival = curves.loc[after].idxmax()
+        lead = curves[leader] - curves[rival]
+        if lead[after] < 0:
+            share = lead[before] / (lead[before] - lead[after])
+            found.append((float(before + share * (after - before)), str(leader), str(rival)))
+            leader = rival
+    return found
+
+
+def corruption_grid(evidence: Evidence, arch: str) -> pd.DataFrame:
+    """Mean top-1: a row for each family, a column for each severity."""
+    families = evidence.families()
+    cells = {
+        level: [evidence.scores(arch, condition=family_condition(f, level)).mean() for f in families]
+        for level in SEVERITIES
+    }
+    return pd.DataFrame(cells, index=families)
+
+
+def class_accuracy(evidence: Evidence, arch: str, condition: str) -> Array:
+    """(seeds, classes) on test images."""
+    labels, classes = evidence.labels["test", condition], evidence.dataset.classes
+    runs = evidence.scores(arch, condition=condition)
+    return np.stack([metrics.class_accuracy(labels, correct, classes) for correct in runs])
+
+
+def group_accuracy(evidence: Evidence, arch: str, condition: str) -> pd.Series:
+    """Top-1 of the fine class, among each coarse group's test images."""
+    groups = np.array(evidence.data.groups)[evidence.labels["test", condition]]
+    return pd.Series(evidence.scores(arch, condition=condition).mean(axis=0)).groupby(groups).mean()
+
+
+def prediction_shares(evidence: Evidence, arch: str, condition: str) -> Array:
+    """(seeds, classes): the share of all test images that a run assigns to each class."""
+    runs, classes = evidence.scores(arch, "prediction", condition), evidence.dataset.classes
+    return np.stack([np.bincount(run, minlength=classes) / len(run) for run in runs])
+
+
+def confused_pairs(evidence: Evidence, arch: str, condition: str, count: int) -> pd.DataFrame:
+    """The wrong answers that take the largest share of a class's images, over all seeds."""
+    predictions = evidence.scores(arch, "prediction", condition)
+    labels = np.broadcast_to(evidence.labels["test", condition], predictions.shape).ravel()
+    pairs = pd.DataFrame({"label": labels, "prediction": predictions.ravel()})
+    counts = pairs[pairs["label"] != pairs["prediction"]].groupby(["label", "prediction"]).size()
+    shares = counts.rename("share").reset_index()
+    shares["share"] = shares["share"] / np.bincount(labels)[shares["label"]]
+    return shares.sort_values("share", ascending=False, kind="stable").head(count)

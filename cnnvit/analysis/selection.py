@@ -1,0 +1,87 @@
+"""The selector: eligibility limits first, then a weighted score, and what makes its margin."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from cnnvit.metrics import Array
+from cnnvit.study.schema import Selection
+
+# Each criterion, and the column of measured figures behind it.
+FIGURE = {
+    "clean": "clean",
+    "noise": "noise",
+    "corruption": "corruption",
+    "calibration": "ece",
+    "latency": "latency_ms",
+    "params": "params",
+}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`utilities` has a row for each eligible model, best first, and a column for each criterion."""
+
+    utilities: pd.DataFrame
+    weights: dict[str, float]
+    excluded: dict[str, list[str]]  # each ineligible model's broken limits
+
+    @property
+    def ranking(self) -> list[str]:
+        return list(self.utilities.index)
+
+    @property
+    def components(self) -> pd.DataFrame:
+        return self.utilities * pd.Series(self.weights)
+
+    @property
+    def scores(self) -> pd.Series:
+        return self.components.sum(axis=1)
+
+    @property
+    def margin_parts(self) -> pd.Series:
+        """What each criterion adds to the winner's lead over the runner-up."""
+        return self.components.iloc[0] - self.components.iloc[1]
+
+    @property
+    def margin(self) -> float:
+        return float(self.margin_parts.sum())
+
+
+def utility(criterion: str, figures: Array, rule: Selection) -> Array:
+    """(..., eligible models) measured figures -> the same shape, from 0 to 1, higher better."""
+    if criterion in ("latency", "params"):
+        if rule.reference:
+            return np.minimum(1, getattr(rule.reference, FIGURE[criterion]) / figures)
+        return figures.min(axis=-1, keepdims=True, initial=np.inf) / figures
+    return 1 - figures if criterion == "calibration" else figures
+
+
+def broken_limits(model: Mapping[str, float], rule: Selection) -> list[str]:
+    broken = []
+    if rule.max_params and model["params"] > rule.max_params:
+        broken.append(f"{model['params']:,.0f} parameters, over max_params {rule.max_params:,}")
+    if limit := rule.max_latency_ms:
+        if "latency_ms" not in model:
+            broken.append(f"no timing to hold against max_latency_ms {limit:g}")
+        elif model["latency_ms"] > limit:
+            broken.append(f"{model['latency_ms']:.3g} ms, over max_latency_ms {limit:g}")
+    return broken
+
+
+def select(figures: pd.DataFrame, rule: Selection) -> Choice:
+    """`figures` has a row for each model: means over seeds, in the columns of `FIGURE`.
+
+    A criterion without a column is left out, and the other weights are not rescaled.
+    """
+    limits = {str(arch): broken_limits(row, rule) for arch, row in figures.iterrows()}
+    eligible = figures.loc[[arch for arch, broken in limits.items() if not broken]]
+    weights = {c: weight for c, weight in rule.weights.used.items() if FIGURE[c] in figures}
+    utilities = pd.DataFrame(
+        {c: utility(c, eligible[FIGURE[c]].to_numpy(np.float64), rule) for c in weights},
+        index=eligible.index,
+    )
+    order = np.argsort(-(utilities.to_numpy() * list(weights.values())).sum(axis=1), kind="stable")
+    return Choice(utilities.iloc[order], weights, {a: why for a, why in limits.items() if why})

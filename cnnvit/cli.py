@@ -1,0 +1,109 @@
+"""The `cnnvit` command. Each subcommand imports what it needs, so that --help is instant."""
+
+import argparse
+import signal
+import sys
+from pathlib import Path
+
+from cnnvit.errors import Refusal
+
+
+def _path(text: str) -> str:
+    """On the command line, as in any command, relative paths start at the working folder."""
+    return str(Path(text).expanduser().absolute())
+
+
+def _name_or_path(text: str) -> str:
+    return _path(text) if Path(text).expanduser().exists() and Path(text).name != text else text
+
+
+def _study(text: str) -> str:
+    return _path(text) if text.endswith((".yaml", ".yml")) else _name_or_path(text)
+
+
+def _count(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "cnnvit",
+        description="Under this budget, on these images, which classifier should I use?",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    texts = {
+        "run": "train, evaluate and time what a study lacks, then report",
+        "report": "rebuild the report from stored records, without torch or the data",
+        "status": "show which runs are done, running, interrupted or missing, and the time left",
+    }
+    run, report, status = (
+        commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        for name, text in texts.items()
+    )
+    for command in (run, report, status):
+        command.add_argument("study", type=_study, help="a name in params/, or a YAML file")
+        command.add_argument("--runs", type=_path, metavar="DIR", help="default: runs/")
+    for command in (run, report):
+        where = command.add_mutually_exclusive_group()
+        where.add_argument("--out", type=_path, metavar="DIR", help="default: reports/local/STUDY/")
+        where.add_argument(
+            "--publish", action="store_true", help="write report and records to reports/STUDY/"
+        )
+    run.add_argument(
+        "--data", action="append", default=[], metavar="PATH", help="in place of the study's data"
+    )
+    run.add_argument("--jobs", type=_count, metavar="N", help="runs at once; default: automatic")
+    run.add_argument("--retrain", action="store_true", help="ignore published records")
+    return parser
+
+
+def _dispatch(options: argparse.Namespace) -> None:
+    from cnnvit import places
+    from cnnvit.pipeline import view
+    from cnnvit.records.store import Store
+    from cnnvit.study.load import load_study
+
+    study, store = load_study(options.study), Store(places.runs(options.runs))
+    if options.command == "status":
+        from cnnvit.pipeline.sharing import share
+        from cnnvit.records.status import standings
+
+        rows = standings(store, store.jobs(study))
+        running = sum(row.state == "running" for row in rows)
+        view.console.print(view.table(rows))
+        view.console.print(view.summary(rows, running or len(share(len(rows), {"cpu": 0}))))
+        return
+
+    from cnnvit.pipeline.publish import check_publishable, write_report
+
+    if options.command == "run":
+        from cnnvit.pipeline.run import find_datasets, run_study
+        from cnnvit.study.datasets import BUILT_IN
+
+        sources = find_datasets(study, [d if d in BUILT_IN else _path(d) for d in options.data])
+        if options.publish:
+            check_publishable(study, list(sources))
+        run_study(study, sources, store, options.jobs, options.retrain)
+    view.console.print("Writing the report")
+    answer, page = write_report(study, store, options.out, options.publish)
+    view.console.print(f"\n{answer}\n\nReport: {page}")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
+    try:
+        _dispatch(options)
+    except (Refusal, OSError) as error:
+        print(f"cnnvit: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("cnnvit: stopped. The same command goes on from here.", file=sys.stderr)
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

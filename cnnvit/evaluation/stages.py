@@ -1,0 +1,91 @@
+"""Does the evaluations that runs lack. A stage's images are made once, for all the runs."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from scipy.optimize import minimize_scalar
+
+from cnnvit import metrics
+from cnnvit.data.dataset import Dataset, open_dataset
+from cnnvit.errors import Refusal
+from cnnvit.evaluation.conditions import adaptation_images, chunks
+from cnnvit.evaluation.scorer import Scorer, open_scorer
+from cnnvit.metrics import Array
+from cnnvit.records.run import LOCK, WEIGHTS, Run, locked
+from cnnvit.study.identity import Job
+from cnnvit.study.stages import Stage
+from cnnvit.training.device import Machine
+from cnnvit.training.fast import keep_freed_memory
+
+Key = tuple[str, str, str]  # variant, split, condition
+TEMPERATURES = (0.05, 20.0)
+
+
+def evaluate(runs: list[tuple[Job, Run]], stages: list[Stage], machine: Machine) -> Iterator[Stage]:
+    """For runs of one study on one data set. Yields each stage when all the runs have it."""
+    scorers: dict[Run, Scorer] = {}
+    for stage in stages:
+        if lacking := {run: job for job, run in runs if not run.has_stage(stage)}:
+            keep_freed_memory()
+            for run in lacking.keys() - scorers.keys():
+                scorers[run] = open_scorer(lacking[run], run, machine)
+            job = runs[0][0]
+            dataset = open_dataset(job.dataset.digest, job.spec.recipe)
+            _evaluate_stage(stage, {run: scorers[run] for run in lacking}, dataset)
+        yield stage
+
+
+def fit_temperature(logits: Array, labels: Array) -> float:
+    """The divisor of the logits with the least NLL: one bounded search, in float64."""
+    exact, rows = logits.astype(np.float64), np.arange(len(labels))
+
+    def nll(log_temperature: float) -> float:
+        return float(-metrics.log_softmax(exact / np.exp(log_temperature))[rows, labels].mean())
+
+    low, high = np.log(TEMPERATURES)
+    return float(np.exp(minimize_scalar(nll, bounds=(low, high), method="bounded").x))
+
+
+def _variants(stage: Stage, scorer: Scorer, adapt_to: dict[str, Array]) -> dict[str, Scorer]:
+    if stage.kind != "adaptation":
+        return {"base": scorer}
+    return {name: scorer.adapted(x) for name, x in adapt_to.items() if scorer.has_batch_norm}
+
+
+def _evaluate_stage(stage: Stage, scorers: dict[Run, Scorer], dataset: Dataset) -> None:
+    adapt_to = adaptation_images(stage, dataset) if stage.kind == "adaptation" else {}
+    variants = {run: _variants(stage, scorer, adapt_to) for run, scorer in scorers.items()}
+    in_full = stage.kind in ("clean", "noise")  # elsewhere, correctness is enough
+    outputs: dict[Run, dict[Key, list[tuple[Array, Array]]]] = {r: defaultdict(list) for r in scorers}
+    for chunk in chunks(stage, dataset, next(iter(scorers.values())).job.study):
+        for run in scorers:
+            for variant, scorer in variants[run].items():
+                logits = scorer.logits(chunk.images)
+                if not np.isfinite(logits).all():
+                    raise Refusal(f"{scorer.job.title} gives NaN on {chunk.condition} images.")
+                kept = logits if in_full else logits.argmax(axis=1)
+                outputs[run][variant, chunk.split, chunk.condition].append((kept, chunk.labels))
+
+    for run, pieces in outputs.items():
+        whole = {key: [*map(np.concatenate, zip(*v, strict=True))] for key, v in pieces.items()}
+        temperature = None
+        if stage.kind == "clean":
+            temperature = fit_temperature(*whole["base", "validation", "clean"])
+            for (_, split, condition), (logits, labels) in list(whole.items()):
+                scaled = logits.astype(np.float64) / temperature
+                whole["temperature", split, condition] = [scaled, labels]
+        columns = metrics.per_image if in_full else _correctness
+        tables = [
+            pd.DataFrame({"variant": v, "split": s, "condition": c, **columns(*arrays)})
+            for (v, s, c), arrays in whole.items()
+        ]
+        none = pd.DataFrame(columns=["variant", "split", "condition"], dtype="string")
+        with locked(run / LOCK, f"Another process is working on {scorers[run].job.title}."):
+            weights = run.completion().checksums[WEIGHTS]
+            run.write_stage(stage, pd.concat(tables or [none]), weights, temperature)
+
+
+def _correctness(predictions: Array, labels: Array) -> dict[str, Array]:
+    return {"label": labels.astype(np.int32), "correct": predictions == labels}

@@ -1,0 +1,1 @@
+"""What the notebooks call: each function is one cell's worth of work."""

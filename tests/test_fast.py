@@ -1,0 +1,134 @@
+"""Every fast path against the plain one."""
+
+import copy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy import stats
+from torch import nn
+from torchvision.transforms import functional as tv
+
+from cnnvit import build_model, count_macs
+from cnnvit.data.augment import channel_statistics, crop_and_flip, draw_views, normalise
+from cnnvit.study.schema import Recipe
+from cnnvit.training.device import Machine
+from cnnvit.training.fast import accelerated, place, word_dropout
+from cnnvit.training.wide_norm import wide_batch_norm
+
+CPU = torch.device("cpu")
+NO_DROPOUT = {"cnn": {}, "vit": {"dropout": 0.0}}
+
+
+def logits_and_gradient(model, machine):
+    generator = torch.Generator().manual_seed(1)
+    images = torch.randn(8, 3, 32, 32, generator=generator).to(machine.dtype)
+    with machine.autocast():
+        logits = model(images)
+        nn.functional.cross_entropy(logits, torch.arange(8)).backward()
+    gradient = torch.cat([p.grad.flatten() for p in model.parameters()])
+    return logits.detach().double(), gradient.double()
+
+
+def error(found, wanted):
+    return float((found - wanted).norm() / wanted.norm())
+
+
+@pytest.mark.parametrize("arch", ["cnn", "vit"])
+@pytest.mark.parametrize("precision", ["fp64", "fp32", "bf16"])
+def test_outputs_gradients_and_statistics_are_the_plain_models(arch, precision):
+    torch.manual_seed(0)
+    machine, plain = Machine(CPU, precision), build_model(arch, 10, **NO_DROPOUT[arch])
+    for parameter in plain.parameters():  # zero biases would hide a mistake in handling them
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    exact, fast = copy.deepcopy(plain).double(), place(copy.deepcopy(plain), machine)
+    wanted = logits_and_gradient(exact, Machine(CPU, "fp64"))
+    unaided = logits_and_gradient(plain.to(machine.dtype), machine)
+    with accelerated(fast, machine):
+        assert any("forward" in vars(module) for module in fast.modules())
+        found = logits_and_gradient(fast, machine)
+    # One ReLU that rounds to the other side of zero moves an fp32 gradient by about 1e-3.
+    floors = {"fp64": (1e-12, 1e-12), "fp32": (1e-5, 5e-3), "bf16": (0, 0)}[precision]
+    for ours, theirs, truth, floor in zip(found, unaided, wanted, floors, strict=True):
+        assert error(ours, truth) <= 1.5 * error(theirs, truth) + floor
+    for ours, theirs in zip(fast.buffers(), exact.buffers(), strict=True):
+        assert error(ours.double(), theirs.double()) < (0.02 if precision == "bf16" else 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 1, 1), (3, 24, 7, 4), (1, 4, 3, 3)])
+@pytest.mark.parametrize("options", [{}, {"affine": False}, {"momentum": None}])
+def test_wide_batch_norm_on_any_shape_and_before_an_in_place_relu(shape, options):
+    torch.manual_seed(0)
+    x = (3 + torch.randn(shape, dtype=torch.float64)).requires_grad_()
+    plain, wide = (nn.BatchNorm2d(shape[1], **options).double() for _ in range(2))
+    wanted, found = plain(x).relu_(), wide_batch_norm(wide, x).relu_()
+    dy = torch.randn_like(x)
+    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, dy) for y in (found, wanted)))
+    torch.testing.assert_close(wide.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("arch", ["cnn", "vit"])
+def test_macs_and_weight_names_are_unchanged_and_the_model_is_given_back(arch):
+    model = build_model(arch, 100)
+    macs, names = count_macs(model), list(model.state_dict())
+    with accelerated(model, Machine(CPU, "fp32")):
+        assert (count_macs(model), list(model.state_dict())) == (macs, names)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5])
+def test_dropout_masks_are_independent_bernoulli_draws(p):
+    torch.manual_seed(0)
+    module, x = nn.Dropout(p), torch.ones(100_001, 3, requires_grad=True)
+    first, second = word_dropout(module, x), word_dropout(module, x)
+    kept, again = ((y.detach().numpy() > 0).ravel() for y in (first, second))
+    assert stats.binomtest(int(kept.sum()), kept.size, 1 - p).pvalue > 1e-3
+    assert first.unique().tolist() == pytest.approx([0, 1 / (1 - p)], rel=1e-4)
+    # Neighbours come from one 64-bit word, and the next call from another seed.
+    for other in (*(np.roll(kept, lag) for lag in (1, 2, 3, 4)), again):
+        assert abs(np.corrcoef(kept, other)[0, 1]) < 4 / np.sqrt(kept.size)
+    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
+    torch.manual_seed(0)
+    assert torch.equal(word_dropout(module, x), first)
+    assert torch.equal(word_dropout(module.eval(), x), x)
+
+
+def test_crops_flips_and_normalisation_are_torchvisions():
+    torch.manual_seed(0)
+    recipe = Recipe(mean=(0.5, 0.4, 0.3), std=(0.2, 0.25, 0.3))
+    images, views = torch.randint(256, (60, 32, 32, 3)).byte(), draw_views(60, recipe)
+    statistics = channel_statistics(recipe, CPU, torch.float32)
+    batch = normalise(crop_and_flip(images, views, 4), statistics)
+    for image, (top, left, mirrored), found in zip(images, views.tolist(), batch, strict=True):
+        picture = tv.crop(tv.pad(Image.fromarray(image.numpy()), 4), top, left, 32, 32)
+        picture = tv.hflip(picture) if mirrored else picture
+        wanted = tv.normalize(tv.to_tensor(picture), recipe.mean, recipe.std)
+        torch.testing.assert_close(found, wanted)
+
+
+def test_every_crop_and_flip_is_equally_likely():
+    torch.manual_seed(0)
+    _, counts = draw_views(81_000, Recipe()).unique(dim=0, return_counts=True)
+    assert len(counts) == 9 * 9 * 2
+    assert stats.chisquare(counts.numpy()).pvalue > 1e-3
+    assert not draw_views(100, Recipe(flip=False, crop_padding=0)).any()
+
+
+def test_importing_cnnvit_imports_no_torch_and_its_modules_change_no_setting():
+    script = """
+import os, sys, cnnvit
+assert not {"torch", "numpy"} & set(sys.modules)
+import ctypes, torch
+def settings():
+    return (torch.get_num_threads(), torch.get_default_dtype(), torch.backends.cudnn.benchmark,
+            torch.get_rng_state().tolist(), os.environ.get("OMP_NUM_THREADS"))
+before, calls = settings(), []
+sys.addaudithook(lambda event, args: event == "ctypes.dlsym" and calls.append(args[1]))
+import cnnvit.notebook.torch_steps
+assert settings() == before and "mallopt" not in calls
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
