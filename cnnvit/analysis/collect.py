@@ -58,7 +58,9 @@ def _read(job: Job, store: Store, labels: Labels) -> Record:
     completion, stages = run.completion(), all_stages(job.study)
     if lacking := [stage.name for stage in stages if not run.has_stage(stage)]:
         more = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
-        raise Refusal(f"{run.folder} lacks eval/{lacking[0]}.json{more}. `cnnvit run` evaluates it.")
+        raise Refusal(
+            f"{run.folder} lacks eval/{lacking[0]}.json{more}. `cnnvit run` evaluates it."
+        )
     scores: dict[Key, dict[str, Array]] = {}
     temperature = 1.0
     for stage in stages:

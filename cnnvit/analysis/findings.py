@@ -105,13 +105,16 @@ class Findings:
 
     @cached_property
     def runs(self) -> pd.DataFrame:
-        """The selector's figures on the selection split: a row for each run, indexed by arch."""
+        """The selector's figures on the selection split: a row for each run, indexed by arch.
+
+        Rounded, because a matrix product's last bit differs between CPUs and could tip a digit.
+        """
         return pd.concat(
             pd.DataFrame({name: values[:, 0] for name, values in figures.items()}).rename(
                 index=lambda _, arch=arch: arch
             )
             for arch, figures in self._selection_figures.items()
-        )
+        ).round(12)
 
     @cached_property
     def figures(self) -> pd.DataFrame:

@@ -36,7 +36,9 @@ def corruption_grid(evidence: Evidence, arch: str) -> pd.DataFrame:
     """Mean top-1: a row for each family, a column for each severity."""
     families = evidence.families()
     cells = {
-        level: [evidence.scores(arch, condition=family_condition(f, level)).mean() for f in families]
+        level: [
+            evidence.scores(arch, condition=family_condition(f, level)).mean() for f in families
+        ]
         for level in SEVERITIES
     }
     return pd.DataFrame(cells, index=families)

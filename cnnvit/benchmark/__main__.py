@@ -70,7 +70,9 @@ def race(
                 for words, slot in members
             ]
             _answers(teams[name])  # it has warmed up
-        rates = [{name: _turn(team, seconds) for name, team in teams.items()} for _ in range(rounds)]
+        rates = [
+            {name: _turn(team, seconds) for name, team in teams.items()} for _ in range(rounds)
+        ]
     return pd.DataFrame(rates)
 
 

@@ -58,7 +58,9 @@ def _evaluate_stage(stage: Stage, scorers: dict[Run, Scorer], dataset: Dataset) 
     adapt_to = adaptation_images(stage, dataset) if stage.kind == "adaptation" else {}
     variants = {run: _variants(stage, scorer, adapt_to) for run, scorer in scorers.items()}
     in_full = stage.kind in ("clean", "noise")  # elsewhere, correctness is enough
-    outputs: dict[Run, dict[Key, list[tuple[Array, Array]]]] = {r: defaultdict(list) for r in scorers}
+    outputs: dict[Run, dict[Key, list[tuple[Array, Array]]]] = {
+        r: defaultdict(list) for r in scorers
+    }
     for chunk in chunks(stage, dataset, next(iter(scorers.values())).job.study):
         for run in scorers:
             for variant, scorer in variants[run].items():

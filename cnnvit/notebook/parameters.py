@@ -27,6 +27,7 @@ class Parameters(Frozen):
     device: Text = "auto"
     runs: str | None = None
     out: str | None = None
+    again: bool = False
 
     @property
     def store(self) -> Store:

@@ -119,14 +119,14 @@ def print_stages(parameters: Parameters) -> None:
         print(f"{job.title}: {sum(map(run.has_stage, stages))} of {len(stages)} evaluations stored")
 
 
-def time_study(parameters: Parameters, again: bool = False) -> pd.DataFrame:
+def time_study(parameters: Parameters) -> pd.DataFrame:
     """Times every run, unless the newest timings are this machine's. Returns each run's median."""
     machine, store = choose_machine(parameters.device), parameters.store
     settings, runs = parameters.load().evaluation.timing, _finished_runs(parameters)
     known = comparable_timings([run for _, run in runs], settings)
     if not all((run / WEIGHTS).exists() for _, run in runs):
         print("Some runs are stored without weights, so only their stored timings can be used.")
-    elif again or not known or known[0][0].hardware != machine.hardware:
+    elif parameters.again or not known or known[0][0].hardware != machine.hardware:
         if busy := [run.folder.name for run in store.others() if run.is_busy]:
             raise Refusal(f"{busy[0]} is training, which would spoil the timings. Try again later.")
         runs = [(job, store.writable(job)) for job, _ in runs]

@@ -116,7 +116,9 @@ class Run:
                 raise Refusal(f"stale attempt: {path} is not an evaluation of these weights.")
             content = read_checked(path.with_suffix(".parquet"), done.checksum)
         except Refusal as error:
-            raise Refusal(f"{error} Delete {path.name} there, and `cnnvit run` redoes it.") from None
+            raise Refusal(
+                f"{error} Delete {path.name} there, and `cnnvit run` redoes it."
+            ) from None
         keys = ["variant", "split", "condition"]
         return pd.read_parquet(io.BytesIO(content), read_dictionary=keys), done
 

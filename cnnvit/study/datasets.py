@@ -1,6 +1,6 @@
 """What names a data set, and the built-in ones, whose digests are pinned."""
 
-from cnnvit.study.schema import Frozen
+from cnnvit.study.schema import Frozen, Study
 
 
 class DataName(Frozen):
@@ -34,3 +34,9 @@ def name_data(name: str, digest: str, classes: int) -> DataName:
             return known
     borrowed = name.lower().replace("-", "").replace("_", "") in BUILT_IN
     return DataName(name=f"own-{name}" if borrowed else name, digest=digest, classes=classes)
+
+
+def is_other_data(study: Study, datasets: list[DataName]) -> bool:
+    """Whether a study of built-in data was given something else in its place."""
+    declared = [BUILT_IN.get(name) for name in study.data]
+    return all(declared) and set(declared) != set(datasets)

@@ -1,0 +1,97 @@
+"""`cnnvit report`: executes the report notebooks and gathers what they made in one folder."""
+
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import nbformat
+import pandas as pd
+
+from cnnvit import places
+from cnnvit.analysis.collect import collect
+from cnnvit.analysis.results import results_table, timing_table, write_csv
+from cnnvit.errors import Refusal
+from cnnvit.pipeline.execute import executing
+from cnnvit.records.run import locked
+from cnnvit.records.store import Store, copy_record, write_binding
+from cnnvit.records.verify import verify
+from cnnvit.report.page import answer_text, render_page
+from cnnvit.study.datasets import DataName, is_other_data
+from cnnvit.study.schema import Study
+
+NOTEBOOKS = ("aggregate", "robustness", "gallery", "select")
+UNPUBLISHED = ("gallery",)  # it shows the data set's own images
+
+
+def check_publishable(study: Study, datasets: list[DataName]) -> None:
+    if is_other_data(study, datasets):
+        raise Refusal(
+            f"{study.name} is a study of {', '.join(study.data)}, so results on "
+            f"{', '.join(d.name for d in datasets)} cannot be published under its name. Write a "
+            f"study file with 'extends: {study.name}' and your own 'data:', and publish that."
+        )
+
+
+def write_report(study: Study, store: Store, out: str | None, publish: bool) -> tuple[str, Path]:
+    """Returns the answer and the page. An earlier report stays until the new one is whole."""
+    own = places.published_report(study.name) if publish else places.local_report(study.name)
+    target, staged = Path(out) if out else own, store.study_folder(study) / "report"
+    if target.is_file():
+        raise Refusal(f"{target} is a file. Give --out a folder.")
+    with locked(staged.with_suffix(".lock"), f"Another process is reporting {study.name}."):
+        if publish:
+            _publish_records(study, store, target / "records")
+        shutil.rmtree(staged, ignore_errors=True)
+        names = [name for name in NOTEBOOKS if not (publish and name in UNPUBLISHED)]
+        notebooks = _execute(names, study, store, staged)
+        (staged / "report.html").write_bytes(render_page(study, notebooks).encode())
+        if not out:  # in a folder that the user named, nothing is deleted
+            for made in ("figures", "tables"):
+                shutil.rmtree(target / made, ignore_errors=True)
+        shutil.copytree(staged, target, ignore=shutil.ignore_patterns("*.log"), dirs_exist_ok=True)
+        shutil.rmtree(staged)
+    return answer_text(notebooks[0]), target / "report.html"
+
+
+def _publish_records(study: Study, store: Store, folder: Path) -> None:
+    """Before any refusal, so that a long study's runs can be published as they finish."""
+    jobs = store.jobs(study)
+    datasets = list(dict.fromkeys(job.dataset for job in jobs))
+    check_publishable(study, datasets)
+    for job in jobs:
+        if (run := store.find(job)).is_complete:
+            verify(run, job.spec)
+            if run.folder != (to := folder / job.spec.folder_name):
+                copy_record(run, to, weights=study.publish_weights)
+            write_binding(folder, study, datasets)
+
+
+def _execute(
+    names: list[str], study: Study, store: Store, staged: Path
+) -> list[nbformat.NotebookNode]:
+    parameters = {"study": str(study.path), "runs": str(store.folder), "out": str(staged)}
+    with ExitStack() as stack:
+        started = [
+            stack.enter_context(executing(name, staged / f"{name}.ipynb", parameters))
+            for name in names
+        ]
+        evidence = collect(study, store)
+        for name, table in (("results", results_table), ("timing", timing_table)):
+            write_csv(pd.concat(map(table, evidence)), staged / f"{name}.csv")
+        for execution in started:
+            execution.check()
+    return [_without_paths(execution.output, study) for execution in started]
+
+
+def _without_paths(path: Path, study: Study) -> nbformat.NotebookNode:
+    """papermill records this machine's paths and clock, which say nothing about the study."""
+    notebook = nbformat.read(path, as_version=4)
+    notebook.metadata.pop("papermill", None)
+    named = study.name if study.path.parent.name == "params" else study.path.name
+    for cell in notebook.cells:
+        tags = cell.metadata.get("tags")
+        cell.metadata = {"tags": tags} if tags else {}
+        if tags == ["injected-parameters"]:
+            cell.source, cell.id = f"# Parameters\nstudy = {named!r}", "injected"
+    nbformat.write(notebook, path)
+    return notebook

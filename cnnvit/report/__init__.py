@@ -1,0 +1,1 @@
+"""Findings in; sentences, tables and figures out."""

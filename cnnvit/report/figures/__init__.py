@@ -1,0 +1,1 @@
+"""Each function takes tables, keyed by the models' labels, and returns one Figure."""
