@@ -36,6 +36,11 @@ def risk_coverage(confidence: Array, correct: Array) -> pd.DataFrame:
     return pd.DataFrame(curve)[last_of_equals]
 
 
+def accuracy_at_coverage(confidence: Array, correct: Array, coverages: Array) -> Array:
+    curve = risk_coverage(confidence, correct)
+    return np.interp(coverages, curve["coverage"], curve["accuracy"])
+
+
 def threshold_for(confidence: Array, correct: Array, accuracy: float) -> float | None:
     """The lowest threshold at which the answered images reach `accuracy`; None if none does."""
     curve = risk_coverage(confidence, correct)

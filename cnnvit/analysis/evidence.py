@@ -38,6 +38,11 @@ class Evidence:
         return list(self.records)
 
     @property
+    def names(self) -> list[str]:
+        """The archs' labels."""
+        return list(self.study.labels.values())
+
+    @property
     def all_records(self) -> list[Record]:
         return [record for records in self.records.values() for record in records]
 

@@ -20,6 +20,7 @@ from cnnvit.analysis.intervals import (
     resampled_sample,
     seeds_needed,
 )
+from cnnvit.analysis.results import results_table
 from cnnvit.analysis.selection import FIGURE, Choice, select
 from cnnvit.metrics import Array
 
@@ -84,8 +85,19 @@ def _resampled_ece(confidence: Array, correct: Array) -> Array:
 class Findings:
     evidence: Evidence
 
+    @cached_property
+    def results(self) -> pd.DataFrame:
+        return results_table(self.evidence)
+
+    def by_seed(self, metric: str, condition: str = "clean", variant: str = "base") -> pd.DataFrame:
+        """A test figure of results.csv: a row for each seed, a column for each label."""
+        keys = self.results[["metric", "condition", "variant", "split"]]
+        rows = self.results[(keys == [metric, condition, variant, "test"]).all(axis=1)]
+        table = rows.pivot(index="seed", columns="arch", values="value")[self.evidence.archs]
+        return table.loc[list(self.evidence.study.seeds)].rename(columns=self.evidence.label)
+
     def _resampled(self, arch: str, split: str) -> dict[str, Array]:
-        """Each of the selector's figures as (seeds, 1 + resamples), on the same resampled images."""
+        """The selector's figures, each (seeds, 1 + resamples), on the same resampled images."""
         evidence = self.evidence
         scores = {c: evidence.scores(arch, "correct", c, split) for c in ("clean", "noise")}
         if evidence.families(split):

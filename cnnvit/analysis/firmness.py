@@ -29,8 +29,16 @@ def flips(choice: Choice) -> pd.DataFrame:
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
+def leads(choice: Choice, criterion: str) -> pd.DataFrame:
+    """Each model's score minus the winner's, as this criterion's weight runs from 0 to 1."""
+    others = pd.Series(choice.weights).drop(criterion)
+    gaps = choice.utilities - choice.utilities.iloc[0]
+    rest = gaps[others.index] @ others / others.sum()
+    return pd.DataFrame({w: (1 - w) * rest + w * gaps[criterion] for w in np.arange(41) / 40}).T
+
+
 def acceptability(choice: Choice, runs: pd.DataFrame, rule: Selection) -> pd.DataFrame:
-    """How often each eligible model wins when whole runs are resampled, under three sets of weights.
+    """How often each eligible model wins over resampled runs, under three sets of weights.
 
     `runs` has a row of figures for each run, indexed by arch. Equal scores share the win.
     """
@@ -60,3 +68,10 @@ def pareto(goods: pd.DataFrame) -> pd.Series:
     values = goods.to_numpy()
     beaten = [((values >= row).all(axis=1) & (values > row).any(axis=1)).any() for row in values]
     return ~pd.Series(beaten, index=goods.index, dtype=bool)
+
+
+def pareto_set(figures: pd.DataFrame, rule: Selection) -> tuple[list[str], list[str]]:
+    """The score's criteria that were measured, and the models that are undominated on them."""
+    criteria = [c for c in rule.weights.used if FIGURE[c] in figures] or ["clean"]
+    signs = [-1 if c in ("calibration", "latency", "params") else 1 for c in criteria]
+    return criteria, list(figures.index[pareto(figures[[FIGURE[c] for c in criteria]] * signs)])

@@ -1,22 +1,27 @@
 """Accuracy under noise and corruptions, and where the mistakes go."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pandas as pd
 
 from cnnvit import metrics
 from cnnvit.analysis.evidence import Evidence
+from cnnvit.analysis.intervals import Interval, difference_interval
 from cnnvit.metrics import Array
 from cnnvit.study.stages import SEVERITIES, family_condition, sigma_condition
 
 
-def sweep(evidence: Evidence) -> pd.DataFrame:
-    """Mean top-1: a row for each σ, a column for each arch."""
+def sweep(evidence: Evidence, over_seeds: str = "mean") -> pd.DataFrame:
+    """The seeds' mean, min or max top-1: a row for each σ, a column for each arch."""
     sigmas = sorted(evidence.study.evaluation.sweep)
     means = {
-        arch: [evidence.scores(arch, condition=sigma_condition(s)).mean() for s in sigmas]
+        arch: pd.DataFrame(
+            {s: evidence.scores(arch, condition=sigma_condition(s)).mean(axis=1) for s in sigmas}
+        ).agg(over_seeds)
         for arch in evidence.archs
     }
-    return pd.DataFrame(means, index=sigmas)
+    return pd.DataFrame(means).round(12)  # so that equal counts give equal means
 
 
 def crossings(curves: pd.DataFrame) -> list[tuple[float, str, str]]:
@@ -72,3 +77,35 @@ def confused_pairs(evidence: Evidence, arch: str, condition: str, count: int) ->
     shares = counts.rename("share").reset_index()
     shares["share"] = shares["share"] / np.bincount(labels)[shares["label"]]
     return shares.sort_values("share", ascending=False, kind="stable").head(count)
+
+
+@dataclass(frozen=True)
+class Gain:
+    """A model under noise, with BatchNorm statistics from noisy training images."""
+
+    arch: str
+    adapted: float
+    over_control: Interval  # against statistics from clean training images
+    rival: str | None  # the best other model under noise, as trained
+    over_rival: Interval | None
+    overtakes: str | None  # the rival, if it led before and the interval now puts it behind
+
+
+def adaptation_gains(evidence: Evidence) -> list[Gain]:
+    plain = {arch: evidence.scores(arch, condition="noise") for arch in evidence.archs}
+    gains = []
+    for arch in (arch for arch in evidence.archs if evidence.has(arch, "bn-adapted")):
+        adapted, control = (
+            evidence.scores(arch, "correct", "noise", "test", variant).astype(np.float64)
+            for variant in ("bn-adapted", "bn-control")
+        )
+        # Both come from the same weights, so here, unlike between two models, seeds do pair.
+        over_control = difference_interval(adapted - control, np.zeros_like(control))
+        rival = max((a for a in plain if a != arch), key=lambda a: plain[a].mean(), default=None)
+        over_rival = overtakes = None
+        if rival:
+            over_rival = difference_interval(adapted, plain[rival])
+            if over_rival.low > 0 and plain[rival].mean() > plain[arch].mean():
+                overtakes = rival
+        gains.append(Gain(arch, adapted.mean(), over_control, rival, over_rival, overtakes))
+    return gains

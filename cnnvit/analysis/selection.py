@@ -22,7 +22,7 @@ FIGURE = {
 
 @dataclass(frozen=True)
 class Choice:
-    """`utilities` has a row for each eligible model, best first, and a column for each criterion."""
+    """`utilities` has a row for each eligible model, best first, and a column a criterion."""
 
     utilities: pd.DataFrame
     weights: dict[str, float]

@@ -25,6 +25,11 @@ BUILT_IN = {
     )
 }
 TITLES = {"cifar100": "CIFAR-100", "digits": "scikit-learn's handwritten digits"}
+CREDITS = {
+    "cifar100": "Collected by Alex Krizhevsky, Vinod Nair and Geoffrey Hinton, and labelled by "
+    "students (2009).",
+    "digits": "From the UCI optical digits collection of E. Alpaydin and C. Kaynak (1998).",
+}
 
 
 def name_data(name: str, digest: str, classes: int) -> DataName:

@@ -1,0 +1,99 @@
+"""The answer, in a few sentences."""
+
+from collections.abc import Iterator
+
+from cnnvit.analysis.findings import Comparison, Findings
+from cnnvit.analysis.robustness import adaptation_gains
+from cnnvit.report.blocks import Block, Prose
+from cnnvit.report.words import CRITERIA, MEASURES, counted, listing
+from cnnvit.study.datasets import TITLES, is_other_data
+
+HEADLINES = ("clean", "noise", "corruption", "ece", "latency_ms")
+
+
+def answer(findings: Findings) -> Iterator[Block]:
+    evidence = findings.evidence
+    study, name = evidence.study, evidence.dataset.name
+    if study.note:
+        yield Prose(study.note, "note")
+    if len(study.data) == 1 and is_other_data(study, [evidence.dataset]):
+        yield Prose(f"Run on {name}, in place of the study's own {study.data[0]}.", "note")
+    yield Prose(" ".join(_verdict(findings)), "answer")
+    yield Prose(
+        f"On {TITLES.get(name, name)}, after {counted(study.recipe.epochs, 'epoch')}, over "
+        f"{counted(len(study.seeds), 'seed')} and {evidence.data.counts['test']:,} test images:"
+    )
+    for measure in HEADLINES:
+        if comparison := findings.closest(measure):
+            yield Prose(_headline(findings, comparison), "item")
+    if len(evidence.archs) == 1:
+        for measure in ("clean", "noise"):
+            mean = evidence.scores(evidence.archs[0], condition=measure).mean()
+            yield Prose(f"{MEASURES[measure].title}: {100 * mean:.2f}.", "item")
+    for gain in adaptation_gains(evidence):
+        if gain.overtakes:
+            yield Prose(
+                "If the noise is known beforehand, the ranking under it changes: with BatchNorm "
+                f"statistics from noisy training images, {evidence.label(gain.arch)} reaches "
+                f"{gain.adapted:.2%} and passes {evidence.label(gain.overtakes)}.",
+                "item",
+            )
+    if len(study.seeds) == 1:
+        yield Prose("With one seed, the intervals leave out how much training varies.", "note")
+
+
+def settling(comparison: Comparison) -> str:
+    if comparison.seeds_needed:
+        return f"About {comparison.seeds_needed} seeds for each model would settle it."
+    if not comparison.interval.covers_seeds:
+        return "One seed cannot show how many would settle it."
+    return "More seeds would not settle it on these images."
+
+
+def _verdict(findings: Findings) -> Iterator[str]:
+    choice, label = findings.choice, findings.evidence.label
+    if not choice.ranking:
+        yield "No model is eligible."
+    elif not (comparison := findings.closest("score")):
+        yield f"Choose {label(choice.ranking[0])}, the only eligible model."
+    else:
+        first, second = label(comparison.leader), label(comparison.rival)
+        tied = [c.rival for c in findings.comparisons if c.measure == "score" and c.is_tie]
+        if tied:
+            yield f"It is a tie between {listing([first, *map(label, tied)])}."
+        else:
+            yield f"Choose {first}."
+        yield (
+            f"Under the study's weights {first} scores {comparison.means[0]:.4f} and {second} "
+            f"{comparison.means[1]:.4f}, a margin of {MEASURES['score'].gap(comparison.interval)}."
+        )
+        if comparison.is_tie:
+            yield settling(comparison)
+        elif choice.margin > 0:
+            largest = choice.margin_parts.idxmax()
+            share = choice.margin_parts[largest] / choice.margin
+            yield f"The largest part of it, {share:.0%}, comes from {CRITERIA[largest]}."
+            if share > 1:
+                yield f"Without that, {second} would lead."
+    for arch, reasons in choice.excluded.items():
+        yield f"{label(arch)} is excluded: {'; '.join(reasons)}."
+    if findings.evidence.study.selection.weights.latency and not findings.evidence.timings:
+        yield "Latency is left out of the score, as no one machine has timed every run."
+
+
+def _headline(findings: Findings, comparison: Comparison) -> str:
+    evidence, measure = findings.evidence, MEASURES[comparison.measure]
+    first, second = evidence.label(comparison.leader), evidence.label(comparison.rival)
+    about = {
+        "noise": f"Top-1 under noise of σ = {evidence.study.evaluation.noise_sigma:g}",
+        "ece": "Calibration error (ECE, lower is better)",
+        "latency_ms": "Latency",
+    }.get(comparison.measure, measure.name.capitalize())
+    if comparison.measure == "latency_ms":
+        about += f" on {evidence.timings[0][comparison.leader][0].hardware}"
+    ours, theirs = map(measure.value, comparison.means)
+    gap = measure.gap(comparison.interval)
+    if comparison.is_tie:
+        told = f"a tie. {first} has {ours} and {second} {theirs}, a gap of {gap}."
+        return f"{about}: {told} {settling(comparison)}"
+    return f"{about}: {first} leads with {ours} against {second}'s {theirs}, a gap of {gap}."

@@ -1,0 +1,75 @@
+"""What made the runs, and what they cannot show."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from cnnvit.analysis.findings import Findings
+from cnnvit.report.blocks import Block, Prose, Table
+from cnnvit.report.words import counted, listing
+from cnnvit.study.datasets import CREDITS
+
+
+def provenance(findings: Findings) -> Iterator[Block]:
+    evidence, rows = findings.evidence, []
+    data, recipe = evidence.data, evidence.study.recipe
+    counts = listing(f"{count:,} {split}" for split, count in data.counts.items())
+    yield Prose(
+        f"Data: {data.name}, with {counts} images in {len(data.classes)} classes (pixel digest "
+        f"{evidence.dataset.digest[:12]}). {CREDITS.get(data.name, '')}".strip()
+    )
+    settings = ", ".join(f"{key} {value}" for key, value in recipe.model_dump(mode="json").items())
+    yield Prose(f"Recipe: AdamW with linear warm-up and cosine decay; {settings}.")
+    for note in evidence.notes:
+        yield Prose(note, "note")
+    for record in evidence.all_records:
+        attempts = record.completion.attempts
+        told = [
+            (
+                a.commit or "unknown",
+                a.code.fingerprint[:8],
+                a.versions["torch"],
+                a.precision,
+                a.hardware,
+            )
+            for a in attempts
+        ]
+        distinct = ["; ".join(map(str, dict.fromkeys(each))) for each in zip(*told, strict=True)]
+        run = evidence.label(record.job.arch), record.job.seed, record.completion.id
+        rows.append([*run, len(attempts), *distinct])
+    made_by = ["Commit", "Source", "torch", "Precision", "Hardware"]
+    table = pd.DataFrame(rows, columns=["Model", "Seed", "Run id", "Attempts", *made_by])
+    caption = "Every record's checksums were verified. Source is the training code's fingerprint."
+    yield Table("provenance", caption, table, {"Seed": "d", "Attempts": "d"})
+
+
+def limits(findings: Findings) -> Iterator[Block]:
+    evidence = findings.evidence
+    study, epochs = evidence.study, evidence.study.recipe.epochs
+    texts = [
+        "The result is about these networks under one recipe, not about their families. Equal "
+        "budgets leave other differences in place, such as normalisation, initial weights and "
+        "dropout, and the recipe may suit one model better than another.",
+        f"The intervals rest on {counted(len(study.seeds), 'seed')} and on one split of one data "
+        "set. They say nothing about other images.",
+        "Added noise and corruptions are synthetic. Real cameras and scenes fail in other ways.",
+        "The weights of the score are a matter of judgement, and yours may differ.",
+    ]
+    if last := sum(run.completion.best_epoch == epochs for run in evidence.all_records):
+        texts.append(
+            f"In {last} of {counted(len(evidence.all_records), 'run')} the last epoch was the best, "
+            "so longer training may change the ranking."
+        )
+    if evidence.timings:
+        timing = evidence.timings[0][evidence.archs[0]][0]
+        texts.append(
+            f"Latency holds for {timing.runtime} PyTorch on {timing.hardware}, and its interval "
+            "covers one sitting there. Another runtime or device can change the ratio severalfold."
+        )
+    if study.selection.split == "test":
+        texts.append(
+            "The choice is made on test images, so the winner's test figures are slightly "
+            "optimistic. No checkpoint, temperature or threshold was chosen on them."
+        )
+    for text in texts:
+        yield Prose(text, "item")

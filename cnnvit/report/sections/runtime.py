@@ -1,0 +1,72 @@
+"""Throughput, latency and memory, where they were measured alike."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from cnnvit.analysis.findings import Findings
+from cnnvit.analysis.results import training_settings, training_table
+from cnnvit.report.blocks import Block, Plot, Prose, Table
+from cnnvit.report.figures.comparing import seed_dots
+from cnnvit.report.words import counted
+
+BUSY_CORES = 0.25
+TRAINING = {
+    "images_per_second": ("Training images a second", ",.0f"),
+    "peak_memory_mib": ("Peak training memory (MiB)", ",.0f"),
+    "train_minutes": ("Training minutes a run", ",.1f"),
+}
+
+
+def runtime(findings: Findings) -> Iterator[Block]:
+    evidence, runs, formats, how = findings.evidence, {}, {}, []
+    if evidence.timings:
+        for title, percentile in (("Median latency (ms)", 50), ("p95 latency (ms)", 95)):
+            runs[title] = {
+                evidence.label(arch): evidence.latency_ms(arch, percentile)
+                for arch in evidence.archs
+            }
+            formats[title] = ".2f"
+        timing = evidence.timings[0][evidence.archs[0]][0]
+        how.append(
+            f"Latency: {timing.hardware}, {timing.runtime} PyTorch, {timing.precision}, "
+            f"{counted(timing.settings.threads, 'thread')}, batch 1, "
+            f"{counted(timing.settings.repeats, 'timing')} a run."
+        )
+        if timing.busy_cores > BUSY_CORES:
+            yield Prose(
+                f"Other programs used {timing.busy_cores:.1f} cores during the timing, so the "
+                "latencies may mislead. Run latency.ipynb with again set to true.",
+                "note",
+            )
+    else:
+        yield Prose(
+            "No latency is reported: no one machine has timed every run, and incompatible "
+            "hardware profiles are not pooled. `cnnvit run` times them all.",
+            "note",
+        )
+    if (training := training_table(evidence)) is None:
+        yield Prose(
+            "No training speed or memory is reported: the runs have incompatible hardware "
+            "profiles (their machine, precision or thread count differs).",
+            "note",
+        )
+    else:
+        for column, (title, spec) in TRAINING.items():
+            formats[title] = spec
+            runs[title] = {
+                evidence.label(arch): training.loc[[arch], column].to_numpy()
+                for arch in evidence.archs
+            }
+        ((hardware, precision, threads),) = training_settings(evidence.all_records[0])
+        how.append(
+            f"Training: {hardware}, {precision}, {counted(threads, 'thread')} a run, by the clock "
+            "on the wall, so whatever shared the machine slowed it."
+        )
+    if runs:
+        drawn = {t: v for t, v in runs.items() if not t.startswith(("p95", "Training minutes"))}
+        caption = "A marker for each seed, and a tick at their mean."
+        yield Plot("runtime", caption, seed_dots(drawn, evidence.names))
+        means = {title: [own.mean() for own in models.values()] for title, models in runs.items()}
+        table = pd.DataFrame({"Model": evidence.names, **means})
+        yield Table("runtime", " ".join(["Means over seeds.", *how]), table, formats)

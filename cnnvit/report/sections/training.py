@@ -1,0 +1,52 @@
+"""What the models cost, and how they learnt."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from cnnvit.analysis.findings import Findings
+from cnnvit.report.blocks import Block, Plot, Table
+from cnnvit.report.figures.training import learning_curves
+from cnnvit.report.words import listing
+
+
+def budgets(findings: Findings) -> Iterator[Block]:
+    evidence = findings.evidence
+    study = evidence.study
+    costs = pd.DataFrame(
+        [
+            (runs[0].completion.params, runs[0].completion.macs)
+            for runs in evidence.records.values()
+        ],
+        columns=["params", "macs"],
+    )
+    excess = 100 * (costs / costs.min() - 1)
+    examples = evidence.data.counts["train"] * study.recipe.epochs
+    table = {
+        "Model": evidence.names,
+        "Parameters": costs["params"],
+        "Over the fewest (%)": excess["params"],
+        "MACs": costs["macs"],
+        "Over the least (%)": excess["macs"],
+        "Training TFLOPs a run": 6.0 * costs["macs"] * examples / 1e12,
+    }
+    matched = (
+        f"The study requires a match within {study.budget.tolerance:.1%}." if study.budget else ""
+    )
+    caption = (
+        f"MACs are for one {study.recipe.image_size}-pixel image. Training FLOPs are 6 × MACs × "
+        f"{examples:,} examples. {matched or 'The study declares no matched budget.'}"
+    )
+    formats = dict(zip(list(table)[1:], (",", ".2f", ",", ".2f", ",.1f"), strict=True))
+    yield Table("budgets", caption, pd.DataFrame(table), formats)
+
+
+def curves(findings: Findings) -> Iterator[Block]:
+    runs = dict(zip(findings.evidence.names, findings.evidence.records.values(), strict=True))
+    kept = "; ".join(
+        f"{label} {listing(run.completion.best_epoch for run in own)}"
+        for label, own in runs.items()
+    )
+    figure = learning_curves({label: [run.history for run in own] for label, own in runs.items()})
+    caption = f"A line for each seed. Markers show the epochs that were kept: {kept}."
+    yield Plot("learning-curves", caption, figure)
