@@ -1,11 +1,13 @@
 # `paper`'s two models and three seeds on the 1,797 handwritten digits that scikit-learn ships.
-# Needs no download, and costs about three minutes on 2 CPU cores with bf16.
+# Needs no download, and costs about three minutes on 2 CPU cores.
 extends: paper
 title: A CNN against a ViT on handwritten digits
-note: A demonstration on 8-pixel digits enlarged to 32 pixels. It says nothing about photographs.
+note: A demonstration on 8-pixel digits enlarged to 16 pixels. It says nothing about photographs.
 data: digits
+budget: {tolerance: 0.05}  # the models are matched at 32 pixels, and a little apart at 16
 recipe:
-  epochs: 4
+  image_size: 16
+  epochs: 6
   batch_size: 32
   lr: 1e-3
   warmup_fraction: 0.15
@@ -13,4 +15,4 @@ recipe:
   flip: false  # a mirrored digit is not that digit
   mean: [0.3, 0.3, 0.3]
   std: [0.3, 0.3, 0.3]
-evaluation: {robustness_images: 60, adaptation_images: 256, target_accuracy: 0.97}
+evaluation: {robustness_images: 100, adaptation_images: 256, target_accuracy: 0.97}

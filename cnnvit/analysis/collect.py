@@ -55,6 +55,7 @@ def _read(job: Job, store: Store, labels: Labels) -> Record:
         raise Refusal(_absence(job, run, store))
     if reasons := faults(run, job.spec):
         raise Refusal(f"{'; '.join(reason.rstrip('.') for reason in reasons)}. {advice(run)}")
+    run.timings()  # so that a damaged one is listed with the other reasons
     completion, stages = run.completion(), all_stages(job.study)
     if lacking := [stage.name for stage in stages if not run.has_stage(stage)]:
         more = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""

@@ -38,7 +38,12 @@ def evaluate(runs: list[tuple[Job, Run]], stages: list[Stage], machine: Machine)
 
 
 def fit_temperature(logits: Array, labels: Array) -> float:
-    """The divisor of the logits with the least NLL: one bounded search, in float64."""
+    """The divisor of the logits with the least NLL: one bounded search, in float64.
+
+    Without a single mistake the NLL falls for ever as the temperature does, so 1 is kept.
+    """
+    if (logits.argmax(axis=1) == labels).all():
+        return 1.0
     exact, rows = logits.astype(np.float64), np.arange(len(labels))
 
     def nll(log_temperature: float) -> float:

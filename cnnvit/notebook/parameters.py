@@ -45,7 +45,7 @@ def read_parameters(**declared: Any) -> Parameters:
             raise Refusal(f"This notebook has no parameter {name!r}. {nearest(name, declared)}")
     given = {key: str(v) if isinstance(v, Path) else v for key, v in declared.items()}
     try:
-        return Parameters(**given)
+        return Parameters.model_validate(given)
     except ValidationError as error:
         raise Refusal(explain(error, "Parameter ", Parameters)) from None
 

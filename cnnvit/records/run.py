@@ -77,7 +77,7 @@ class Run:
         return read_checked(self / name, self.completion().checksums[name])
 
     def history(self) -> pd.DataFrame:
-        return pd.read_csv(io.BytesIO(self.checked(HISTORY)), float_precision="round_trip")
+        return pd.read_csv(io.BytesIO(self.checked(HISTORY)))
 
     def attempts(self) -> tuple[Attempt, ...]:
         started = (self / ATTEMPTS).exists()
@@ -127,4 +127,7 @@ class Run:
 
     def timings(self) -> list[TimingRecord]:
         files = sorted((self / "timing").glob("[!.]*.json"))
-        return [read_sealed(file, TimingRecord) for file in files]
+        try:
+            return [read_sealed(file, TimingRecord) for file in files]
+        except Refusal as error:
+            raise Refusal(f"{error} Delete it, and `cnnvit run` times the runs again.") from None

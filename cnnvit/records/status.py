@@ -40,8 +40,8 @@ def standings(store: Store, jobs: list[Job], use_published: bool = True) -> list
                 share = progress.step * epochs // progress.steps / epochs
             rows.append(Standing(job, state, share, (1 - share) * _whole(progress)))
         else:
-            state = "running" if busy else "interrupted" if (run / CHECKPOINT).exists() else None
-            rows.append(Standing(job, state or "missing", 0, _guess(job, seen)))
+            state = "interrupted" if (run / CHECKPOINT).exists() else "missing"
+            rows.append(Standing(job, "running" if busy else state, 0, _guess(job, seen)))
     return rows
 
 

@@ -24,7 +24,7 @@ GREY = "#666666"
 
 def theme() -> AbstractContextManager[Any]:
     """Figures are made and saved inside this; nothing outside it is changed."""
-    own = {
+    own: dict[Any, Any] = {
         "font.sans-serif": ["DejaVu Sans"],  # matplotlib ships it, so layouts match everywhere
         "font.size": 9,
         "axes.titlesize": 9.5,
@@ -42,7 +42,7 @@ def theme() -> AbstractContextManager[Any]:
         "text.parse_math": False,  # a class may be named $x$
         "pdf.fonttype": 42,
     }
-    return mpl.rc_context({**sns.axes_style("ticks"), **own})  # type: ignore[arg-type]
+    return mpl.rc_context({**sns.axes_style("ticks"), **own})
 
 
 def looks(labels: Iterable[str]) -> dict[str, dict[str, Any]]:
@@ -68,7 +68,7 @@ def panels(count: int, height: float, columns: int = 3, **shared: Any) -> tuple[
 def legend(figure: Figure, entries: dict[str, dict[str, Any]]) -> None:
     """Below the panels, so that it covers no data however many models there are."""
     labels = [short(label) for label in entries]
-    columns = max(1, min(len(labels), 90 // (max(map(len, labels)) + 8)))
+    columns = max(1, min(len(labels), 115 // (max(map(len, labels)) + 8)))
     figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(labels) / columns))
     handles = [Line2D([], [], **look) for look in entries.values()]
     # Given afterwards, because matplotlib hides a label that starts with an underscore.

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from cnnvit import places
 from cnnvit.errors import Refusal, nearest
@@ -95,21 +96,40 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
             parent.pop(key, None)
         if isinstance(parent.get("selection"), dict):
             parent["selection"].pop("split", None)
-    return _merge(parent, keys)
+    try:
+        return _merge(parent, keys, ())
+    except Refusal as error:
+        raise Refusal(f"{path}: {error}") from None
 
 
-def _merge(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
+def _merge(parent: dict[str, Any], child: dict[str, Any], at: tuple[str, ...]) -> dict[str, Any]:
     """Mappings merge key by key, anything else replaces, and null removes."""
     merged = dict(parent)
     for key, value in child.items():
         if value is None:
+            _check_removal(key, parent, at)
             merged.pop(key, None)
         elif isinstance(value, dict):
             inherited = merged.get(key)
-            merged[key] = _merge(inherited if isinstance(inherited, dict) else {}, value)
+            merged[key] = _merge(
+                inherited if isinstance(inherited, dict) else {}, value, (*at, key)
+            )
         else:
             merged[key] = value
     return merged
+
+
+def _check_removal(key: str, parent: dict[str, Any], at: tuple[str, ...]) -> None:
+    """A misspelt key set to null would remove nothing, and validation would never see it."""
+    if key in parent or "args" in at[2:]:
+        return
+    try:
+        known = list(parent) if at == ("models",) else _keys(StudyFile, (*at, key))
+    except (KeyError, StopIteration):
+        return  # the mapping that holds it is wrong, which validation reports
+    if key not in known:
+        hint = nearest(key, known) if known else "Give it a value."
+        raise Refusal(f"{'.'.join(map(str, (*at, key)))}: there is no such key to remove. {hint}")
 
 
 def _anchor_paths(keys: dict[str, Any], folder: Path) -> None:

@@ -15,6 +15,8 @@ from pydantic import (
 
 
 def _listed(value: Any) -> Any:
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):  # a quoted list
+        return [item.strip() for item in value[1:-1].split(",")]
     return value if isinstance(value, list | tuple) else [value]
 
 

@@ -11,7 +11,9 @@ from cnnvit.report.style import GREY, legend, looks, name_rows, panels, short
 ROW_INCHES = 0.26
 
 
-def seed_dots(measures: dict[str, dict[str, Array]], labels: list[str]) -> Figure:
+def seed_dots(
+    measures: dict[str, dict[str, Array]], labels: list[str], zero: bool = False
+) -> Figure:
     """A panel for each measure: a marker for each run, and a black tick at their mean."""
     figure, axes = panels(len(measures), 0.55 + 1.3 * ROW_INCHES * len(labels), sharey=True)
     style = looks(labels)
@@ -24,6 +26,8 @@ def seed_dots(measures: dict[str, dict[str, Array]], labels: list[str]) -> Figur
         name_rows(axis, labels)
         axis.set_title(title)
         axis.margins(x=0.1)
+        if zero:
+            axis.set_xlim(0, 1.1 * max(map(np.max, by_label.values())))
         axis.xaxis.set_major_locator(MaxNLocator(4))
     return figure
 

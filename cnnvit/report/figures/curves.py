@@ -1,7 +1,5 @@
 """A line for each model, over one shared quantity."""
 
-from collections.abc import Sequence
-
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -12,7 +10,7 @@ def lines(
     tables: dict[str, pd.DataFrame],
     labels: list[str],
     names: tuple[str, str],
-    marks: dict[str, Sequence[float]] | None = None,
+    marks: dict[str, list[float]] | None = None,
     seeds: tuple[pd.DataFrame, pd.DataFrame] | None = None,
 ) -> Figure:
     """A panel for each table, whose index is x and whose columns are models.

@@ -15,10 +15,10 @@ def heat_maps(tables: dict[str, pd.DataFrame], unit: str) -> Figure:
     figure, axes = panels(len(tables), 1.85, columns=1)
     reach = max(1e-9, *(np.abs(table.to_numpy()).max() for table in tables.values()))
     # Purple and green, which stand for no model.
-    scale = ScalarMappable(Normalize(-reach, reach), sns.color_palette("PRGn", as_cmap=True))
+    norm, colours = Normalize(-reach, reach), sns.color_palette("PRGn", as_cmap=True)
     for axis, (title, table) in zip(axes, tables.items(), strict=True):
         cells = table.to_numpy().T
-        axis.pcolormesh(cells, cmap=scale.cmap, norm=scale.norm, edgecolors="white", linewidth=0.5)
+        axis.pcolormesh(cells, cmap=colours, norm=norm, edgecolors="white", linewidth=0.5)
         for (row, column), value in np.ndenumerate(cells):
             text = f"{value:+z.1f}".replace("-", "−")
             ink = "white" if abs(value) > 0.6 * reach else "black"
@@ -31,5 +31,6 @@ def heat_maps(tables: dict[str, pd.DataFrame], unit: str) -> Figure:
         axis.tick_params(length=0)
         axis.grid(False)
         axis.spines[:].set_visible(False)
+    scale = ScalarMappable(norm, colours)
     figure.colorbar(scale, ax=axes[:1], label=unit, pad=0.01, aspect=14).outline.set_visible(False)
     return figure

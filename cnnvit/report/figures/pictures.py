@@ -11,7 +11,7 @@ COUNT = 8
 
 def picture_pairs(clean: Array, noisy: Array, titles: list[str], notes: list[str]) -> Figure:
     """Each image (0-1) beside its noisy twin, with its class above and the answers below."""
-    figure, axes = panels(COUNT, 1.55, COUNT // 2)
+    figure, axes = panels(max(len(titles), COUNT // 2), 1.45, COUNT // 2)
     for axis, left, right, title, note in zip(axes, clean, noisy, titles, notes, strict=False):
         gap = np.ones((len(left), max(1, len(left) // 16), 3))
         axis.imshow(np.hstack([left, gap, right]), interpolation="nearest")

@@ -60,7 +60,7 @@ def differences(findings: Findings) -> Iterator[Block]:
         "0.05 after Holm's correction for all pairs and measures. Seeds to settle: for each "
         "model, to show a gap of this size with 80% power."
     )
-    formats = {**dict.fromkeys(header[3:6], "+.4f"), "Holm p": ".4f", "Seeds to settle": ".0f"}
+    formats = {**dict.fromkeys(header[3:6], "+.4f"), "Holm p": ".2g", "Seeds to settle": ".0f"}
     yield Table("differences", caption, table, formats)
 
 

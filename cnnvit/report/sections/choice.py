@@ -28,7 +28,7 @@ def score(findings: Findings) -> Iterator[Block]:
     }
     terms = [f"{weight:g} × {utilities[c]}" for c, weight in findings.choice.weights.items()]
     mode = (
-        "Ratios stop at 1. The references are declared, so adding a model cannot reorder the others."
+        "Ratios stop at 1. With declared references, a new model cannot reorder the others."
         if rule.reference
         else "Fastest and fewest are among the eligible, so adding a model can reorder the others."
     )
@@ -112,8 +112,8 @@ def pareto(findings: Findings) -> Iterator[Block]:
     figures = findings.figures.rename(index=evidence.label)
     criteria, members = firmness.pareto_set(figures, evidence.study.selection)
     yield Prose(
-        f"The Pareto set is {listing(members)}. No other model is at least as good on each of "
-        f"{listing(CRITERIA[c] for c in criteria)}, and better on one."
+        f"The Pareto set is {listing(members)}. A model is outside it if another is as good on "
+        f"each of {listing(CRITERIA[c] for c in criteria)}, and better on one."
     )
     costs = pd.DataFrame({"Parameters (millions)": figures["params"] / 1e6})
     if "latency_ms" in figures:

@@ -58,7 +58,7 @@ def calibration(findings: Findings) -> Iterator[Block]:
     caption = (
         "Means over seeds; lower is better. The floor is the equal-mass ECE that a perfectly "
         "calibrated model would show on this many images. Each run's temperature is fitted on "
-        "clean validation images."
+        "clean validation images, and stays 1 if it made no mistake there."
     )
     table = pd.DataFrame(rows, columns=["Test images", "Model", *numbers])
     yield Table("calibration", caption, table, dict.fromkeys(numbers, ".4f"))

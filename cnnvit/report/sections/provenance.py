@@ -57,8 +57,8 @@ def limits(findings: Findings) -> Iterator[Block]:
     ]
     if last := sum(run.completion.best_epoch == epochs for run in evidence.all_records):
         texts.append(
-            f"In {last} of {counted(len(evidence.all_records), 'run')} the last epoch was the best, "
-            "so longer training may change the ranking."
+            f"In {last} of {counted(len(evidence.all_records), 'run')} the last epoch was the "
+            "best, so longer training may change the ranking."
         )
     if evidence.timings:
         timing = evidence.timings[0][evidence.archs[0]][0]

@@ -85,11 +85,11 @@ def adaptation(findings: Findings) -> Iterator[Block]:
     for gain in gains:
         text = (
             f"{evidence.label(gain.arch)} has {gain.adapted:.2%} under noise with statistics from "
-            f"noisy images. Against the control, that is {POINTS.gap(gain.over_control)}."
+            f"noisy images. Its gain over the control is {POINTS.gap(gain.over_control)}."
         )
         if gain.rival and gain.over_rival:
             rival = evidence.label(gain.rival)
-            text += f" Against {rival} as trained, it is {POINTS.gap(gain.over_rival)}."
+            text += f" Its lead over {rival} as trained is {POINTS.gap(gain.over_rival)}."
         yield Prose(text)
     variants = {"base": "as trained", "bn-control": "clean (control)", "bn-adapted": "noisy"}
     for arch in evidence.archs:

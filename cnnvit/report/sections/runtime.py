@@ -66,7 +66,7 @@ def runtime(findings: Findings) -> Iterator[Block]:
     if runs:
         drawn = {t: v for t, v in runs.items() if not t.startswith(("p95", "Training minutes"))}
         caption = "A marker for each seed, and a tick at their mean."
-        yield Plot("runtime", caption, seed_dots(drawn, evidence.names))
+        yield Plot("runtime", caption, seed_dots(drawn, evidence.names, zero=True))
         means = {title: [own.mean() for own in models.values()] for title, models in runs.items()}
         table = pd.DataFrame({"Model": evidence.names, **means})
         yield Table("runtime", " ".join(["Means over seeds.", *how]), table, formats)

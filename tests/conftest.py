@@ -1,0 +1,39 @@
+import os
+import shutil
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # before torch loads: the tests run side by side
+
+import pytest
+from helpers import TINY, complete_study
+from hypothesis import settings
+
+from cnnvit.records.store import Store
+from cnnvit.study.load import load_study
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_folders(tmp_path_factory):
+    """No test reads or writes the user's cache or runs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CNNVIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("CNNVIT_RUNS", str(tmp_path_factory.mktemp("runs")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def study():
+    return load_study(TINY)
+
+
+@pytest.fixture(scope="session")
+def trained(study, own_folders, tmp_path_factory):
+    """Real records of the tiny study. Read-only: `store` is a copy to change."""
+    return complete_study(study, Store(tmp_path_factory.mktemp("trained")))
+
+
+@pytest.fixture
+def store(trained, tmp_path):
+    return Store(shutil.copytree(trained.folder, tmp_path / "runs"))

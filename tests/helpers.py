@@ -1,0 +1,61 @@
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+TINY = ROOT / "tests" / "tiny.yaml"
+CNNVIT = [sys.executable, "-m", "cnnvit.cli"]
+
+
+def cpu(precision="fp32"):
+    import torch
+
+    from cnnvit.training.device import Machine
+
+    return Machine(torch.device("cpu"), precision)
+
+
+def train(job, store, machine=None):
+    from cnnvit.data.cache import prepare
+    from cnnvit.training.attempt import train_run
+
+    prepare(job.dataset.name, job.spec.recipe.image_size)
+    list(train_run(job, store.own(job), machine or cpu()))
+    return store.own(job)
+
+
+def complete_study(study, store):
+    """What `cnnvit run` does before it reports, in this process."""
+    from cnnvit.deploy.latency import time_runs
+    from cnnvit.evaluation.stages import evaluate
+    from cnnvit.study.stages import all_stages
+
+    runs = [(job, train(job, store)) for job in store.jobs(study)]
+    list(evaluate(runs, all_stages(study), cpu()))
+    time_runs(runs, cpu())
+    return store
+
+
+def write_study(folder, text, name="mine"):
+    path = folder / f"{name}.yaml"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return path
+
+
+def variant(folder, text, name="mine"):
+    """The tiny study with some keys changed."""
+    from cnnvit.study.load import load_study
+
+    return load_study(write_study(folder, f"extends: '{TINY}'\n{text}", name))
+
+
+def reseal(path, kind, **changes):
+    """Changes a sealed file as the code that wrote it might have, so its checksum is good."""
+    from cnnvit.records.files import read_sealed, write_sealed
+
+    return write_sealed(path, read_sealed(path, kind).model_copy(update=changes))
+
+
+def command(*words, **options):
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, **options)
+    return done.returncode, done.stdout + done.stderr

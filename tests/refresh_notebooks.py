@@ -1,0 +1,60 @@
+"""Rewrites the outputs that nbval checks: python tests/refresh_notebooks.py [NAME...]
+
+Notebooks that replay published records keep their outputs in notebooks/. Those that need trained
+weights have a twin in tests/notebooks/, which runs the tiny study.
+"""
+
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import nbformat
+from helpers import ROOT, TINY, complete_study
+from nbclient import NotebookClient
+
+REPLAYED = ("budget", "aggregate", "robustness", "gallery", "select", "explore")
+LIVE = ("train", "evaluate", "latency")
+
+
+def twin(name):
+    notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4)
+    tagged = [cell.metadata.get("tags") == ["parameters"] for cell in notebook.cells]
+    injected = nbformat.v4.new_code_cell('# Parameters\nstudy = "tests/tiny.yaml"', id="injected")
+    notebook.cells.insert(tagged.index(True) + 1, injected)
+    return notebook
+
+
+def leave_work(name, store, study):
+    """Takes from a finished study whatever this notebook makes."""
+    run = store.own(store.jobs(study)[0])
+    shutil.rmtree({"train": run.folder, "evaluate": run / "eval", "latency": run / "timing"}[name])
+
+
+def refresh(name, scratch):
+    from cnnvit.records.store import Store
+    from cnnvit.study.load import load_study
+
+    os.environ.update(CNNVIT_RUNS=str(scratch / "runs"), CNNVIT_CACHE=str(scratch / "cache"))
+    if name in LIVE:
+        study = load_study(TINY)
+        leave_work(name, complete_study(study, Store(scratch / "runs")), study)
+    path = ROOT / f"{'tests/' * (name in LIVE)}notebooks/{name}.ipynb"
+    notebook = twin(name) if name in LIVE else nbformat.read(path, 4)
+    here = {"metadata": {"path": path.parent}}
+    NotebookClient(notebook, record_timing=False, coalesce_streams=True, resources=here).execute()
+    notebook.metadata = {
+        "kernelspec": notebook.metadata.kernelspec,
+        "language_info": {"name": "python"},
+    }
+    for cell in notebook.cells:
+        if "nbval-ignore-output" in cell.metadata.get("tags", ()):
+            cell.outputs = []
+    nbformat.write(notebook, path)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        for name in sys.argv[1:] or (*REPLAYED, *LIVE):
+            refresh(name, Path(folder))

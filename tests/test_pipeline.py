@@ -1,0 +1,211 @@
+"""The commands, as a user types them."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import nbformat
+import pandas as pd
+import psutil
+import pytest
+from helpers import CNNVIT, ROOT, TINY, command, variant
+
+import cnnvit
+from cnnvit.cli import main
+from cnnvit.errors import Refusal
+from cnnvit.notebook.parameters import read_parameters
+from cnnvit.pipeline import sharing
+from cnnvit.records import run as files
+from cnnvit.records.files import write_sealed
+from cnnvit.records.formats import Progress
+from cnnvit.records.status import seconds_left, standings
+from cnnvit.records.store import Store
+
+NETS = """
+from torch import nn
+
+class Brittle(nn.Linear):
+    def forward(self, x):
+        if len(x) > 10:  # it passes every check, and fails in training
+            raise RuntimeError("out of luck")
+        return super().forward(x.flatten(1))
+
+def brittle(num_classes):
+    return Brittle(192, num_classes)
+
+def linear(num_classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(192, num_classes))
+"""
+PAPERMILL = [sys.executable, "-m", "papermill", ROOT / "notebooks/train.ipynb"]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_publish_then_add_a_model_and_only_it_trains(tmp_path, store, monkeypatch):
+    (project := tmp_path / "my project é {x}").mkdir()
+    monkeypatch.chdir(project)
+    (project / "nets.py").write_text(NETS)
+    first = variant(project, "publish_weights: true\ntitle: <b>$5</b>", "first")
+    code, told = command(*CNNVIT, "run", "first.yaml", "--runs", store.folder, "--publish")
+    assert code == 0 and "4 runs, 0 to train" in told, told
+    published = project / "reports/first"
+    assert "<h1>&lt;b&gt;$5&lt;/b&gt;</h1>" in (published / "report.html").read_text("utf-8")
+    assert len(list(published.glob("records/*/best.safetensors"))) == 4
+    assert not [*published.rglob("*gallery*"), *published.rglob("local")]
+    before = {file: file.read_bytes() for file in published.rglob("*") if file.is_file()}
+    assert not any(str(tmp_path).encode() in content for content in before.values())
+
+    (project / "second.yaml").write_text(
+        "extends: first.yaml\nmodels: {NA: {model: 'nets.py:linear'}}"
+    )
+    code, told = command(*CNNVIT, "run", "second.yaml", "--runs", "new runs")
+    assert code == 0 and "6 runs, 2 to train" in told, told
+    assert before == {file: file.read_bytes() for file in before}
+    results = cnnvit.load_results("second")
+    assert " ".join(results) == "arch dataset seed variant split condition metric value"
+    assert set(results["arch"]) == {"cnn", "vit", "NA"}
+    assert set(results["variant"]) == {"base", "temperature", "bn-adapted", "bn-control"}
+    old = cnnvit.load_results(first.name)
+    pd.testing.assert_frame_equal(results.head(len(old)), old)
+    local = project / "reports/local/second"
+    assert len(pd.read_csv(local / "timing.csv")) == 6
+    assert list(local.glob("figures/gallery*.png"))
+
+
+def test_a_failed_run_does_not_stop_the_others(tmp_path, trained):
+    (tmp_path / "nets.py").write_text(NETS)
+    study = variant(tmp_path, "seeds: 11\nmodels: {cnn: {model: 'nets.py:brittle', args: null}}")
+    store = Store(tmp_path / "runs")
+    code, told = command(*CNNVIT, "run", study.path, "--runs", store.folder, "--jobs", 1)
+    assert code == 1 and "cnn seed 11 failed: RuntimeError: out of luck" in told
+    assert [store.own(job).is_complete for job in store.jobs(study)] == [False, True]
+    assert "Traceback" not in told
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+def test_killed_runs_leave_no_process_and_end_with_the_same_weights(tmp_path, trained):
+    study = variant(tmp_path, "seeds: 11\nmodels: {cnn: null}\nrecipe: {epochs: 30}")
+    store, whole = Store(tmp_path / "runs"), Store(tmp_path / "whole")
+    (job,) = store.jobs(study)
+    history, epochs = store.own(job) / files.HISTORY, 0
+    for victim, how in (("driver", signal.SIGKILL), ("driver", signal.SIGINT), ("kernel", 9)):
+        words = [*CNNVIT, "run", study.path, "--runs", store.folder]
+        with subprocess.Popen(words, stdout=subprocess.DEVNULL) as driver:
+            wait_for(lambda n=epochs: history.exists() and len(pd.read_csv(history)) > n)
+            family = psutil.Process(driver.pid).children(recursive=True)
+            kernel = next(p for p in family if "ipykernel_launcher" in p.cmdline())
+            (driver if victim == "driver" else kernel).send_signal(how)
+        assert driver.returncode != 0
+        _, alive = psutil.wait_procs(family, timeout=5)
+        assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+        assert [row.state for row in standings(store, [job])] == ["interrupted"]
+        epochs = len(pd.read_csv(history))
+
+    threads = {**os.environ, "OMP_NUM_THREADS": str(store.own(job).attempts()[0].threads)}
+    for runs in (store, whole):
+        given = ["-p", "study", study.path, "-p", "arch", "vit", "-p", "runs", runs.folder]
+        code, told = command(*PAPERMILL, tmp_path / "out.ipynb", *given, env=threads)
+        assert code == 0 and re.search(r"epoch 30/30, step 630/630, 0:00:00 left", told), told
+    assert store.own(job).checked(files.WEIGHTS) == whole.own(job).checked(files.WEIGHTS)
+    assert set(store.own(job).history()["attempt"]) == {1, 2, 3, 4}
+    assert (tmp_path / "out.ipynb").stat().st_size < 100_000
+
+
+def test_a_misspelt_parameter_stops_bare_papermill_before_training(tmp_path):
+    given = ["-p", "study", TINY, "-p", "sead", 29, "-p", "runs", tmp_path / "runs"]
+    code, told = command(*PAPERMILL, tmp_path / "out.ipynb", *given)
+    assert code != 0 and "no parameter 'sead'. Did you mean 'seed'?" in told
+    assert not (tmp_path / "runs").exists()
+
+
+def test_parameters_are_coerced_by_type():
+    typed = read_parameters(study="paper", seed="29", epochs=3.0, again="false")
+    assert typed == read_parameters(study="paper", seed=29, epochs=3, again=False)
+    with pytest.raises(Refusal, match="Parameter epochs"):
+        read_parameters(study="paper", epochs=0)
+
+
+def test_paths_mean_the_same_from_the_notebooks_folder(monkeypatch):
+    def seen_from(folder):
+        monkeypatch.chdir(folder)
+        parameters = read_parameters(study="tests/tiny.yaml", runs="my-runs")
+        return parameters.load().path, parameters.store.folder
+
+    assert seen_from(ROOT) == seen_from(ROOT / "notebooks") == (TINY, ROOT / "my-runs")
+
+
+def test_the_published_report_is_rebuilt_without_torch_or_data(tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    bare = {**os.environ, "PYTHONPATH": str(tmp_path), "CNNVIT_CACHE": str(tmp_path / "cache")}
+    (out := tmp_path / "out").mkdir()
+    (out / "mine.txt").write_text("kept")
+    code, told = command(*CNNVIT, "report", "paper-short", "--out", out, env=bare, cwd=ROOT)
+    assert code == 0 and "Shortened" in told and (out / "mine.txt").exists(), told
+    published = ROOT / "reports/paper-short"
+    for table in published.glob("tables/*.md"):
+        assert (out / "tables" / table.name).read_bytes() == table.read_bytes()
+    pd.testing.assert_frame_equal(*(pd.read_csv(f / "results.csv") for f in (out, published)))
+    for name in ("aggregate", "robustness", "select"):
+        assert "papermill" not in json.dumps(nbformat.read(published / f"{name}.ipynb", 4))
+
+
+def test_finished_runs_are_published_while_others_are_missing(
+    tmp_path, study, store, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.rmtree(store.own(store.jobs(study)[0]).folder)
+    assert main(["report", str(TINY), "--runs", str(store.folder), "--publish"]) == 1
+    assert "cnn seed 11: missing seed" in capsys.readouterr().err
+    assert len(list(tmp_path.glob("reports/tiny/records/*/complete.json"))) == 3
+    assert not [*tmp_path.glob("reports/**/*.safetensors"), *tmp_path.glob("reports/**/*.html")]
+
+
+def test_other_data_cannot_be_published_under_a_studys_name(capsys):
+    assert main(["run", "paper", "--data", "digits", "--publish"]) == 1
+    assert "cannot be published under its name" in capsys.readouterr().err
+
+
+def test_status_gives_each_state_and_the_time_left(study, store, capsys):
+    jobs = store.jobs(study)
+    shutil.rmtree(store.own(jobs[1]).folder)
+    for job, pace in ((jobs[0], 1), (jobs[2], 2), (jobs[3], 2)):
+        step = 63 if job is jobs[0] else 30
+        write_sealed(
+            store.own(job) / files.PROGRESS, Progress(step=step, steps=63, seconds_per_step=pace)
+        )
+        if step < 63:
+            (store.own(job) / files.COMPLETE).unlink()
+    with files.locked(store.own(jobs[3]) / files.LOCK, "busy"):
+        rows = standings(store, jobs)
+        assert main(["status", str(TINY), "--runs", str(store.folder)]) == 0
+    assert [row.state for row in rows] == ["done", "missing", "interrupted", "running"]
+    assert [row.seconds_left for row in rows] == pytest.approx([0, 63, 84, 66])
+    assert seconds_left(rows, 2) == pytest.approx(63 + 84)
+    assert "0:03:33 of training left, 1 at a time" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("cores", "runs", "devices", "expected"),
+    [
+        (2, 6, {"cpu": 0}, [("cpu", 1)] * 2),
+        (2, 1, {"cpu": 0}, [("cpu", 2)]),
+        (12, 6, {"cpu": 0}, [("cpu", 2)] * 6),
+        (12, 6, {"cuda:0": 80, "cuda:1": 80}, [("cuda:0", 2), ("cuda:1", 2)] * 3),
+        (12, 6, {"cuda:0": 8}, [("cuda:0", 6)] * 2),
+    ],
+)
+def test_jobs_share_the_machine(monkeypatch, cores, runs, devices, expected):
+    memory = psutil.virtual_memory()._replace(total=64 * 2**30)
+    monkeypatch.setattr(sharing, "cores", lambda: cores)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    assert [(slot.device, slot.threads) for slot in sharing.share(runs, devices)] == expected
