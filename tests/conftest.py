@@ -1,7 +1,8 @@
 import os
 import shutil
 
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # before torch loads: the tests run side by side
+# The tests run side by side, so each gets one core. torch reads this as it loads.
+os.environ.update(OMP_NUM_THREADS="1", LOKY_MAX_CPU_COUNT="1")
 
 import pytest
 from helpers import TINY, complete_study

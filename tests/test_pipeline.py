@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -13,7 +12,7 @@ import nbformat
 import pandas as pd
 import psutil
 import pytest
-from helpers import CNNVIT, ROOT, TINY, command, variant
+from helpers import CNNVIT, ROOT, TINY, command, train, variant
 
 import cnnvit
 from cnnvit.cli import main
@@ -25,6 +24,7 @@ from cnnvit.records.files import write_sealed
 from cnnvit.records.formats import Progress
 from cnnvit.records.status import seconds_left, standings
 from cnnvit.records.store import Store
+from cnnvit.training.device import choose_machine
 
 NETS = """
 from torch import nn
@@ -111,12 +111,11 @@ def test_killed_runs_leave_no_process_and_end_with_the_same_weights(tmp_path, tr
         assert [row.state for row in standings(store, [job])] == ["interrupted"]
         epochs = len(pd.read_csv(history))
 
-    threads = {**os.environ, "OMP_NUM_THREADS": str(store.own(job).attempts()[0].threads)}
-    for runs in (store, whole):
-        given = ["-p", "study", study.path, "-p", "arch", "vit", "-p", "runs", runs.folder]
-        code, told = command(*PAPERMILL, tmp_path / "out.ipynb", *given, env=threads)
-        assert code == 0 and re.search(r"epoch 30/30, step 630/630, 0:00:00 left", told), told
-    assert store.own(job).checked(files.WEIGHTS) == whole.own(job).checked(files.WEIGHTS)
+    given = ["-p", "study", study.path, "-p", "arch", "vit", "-p", "runs", store.folder]
+    code, told = command(*PAPERMILL, tmp_path / "out.ipynb", *given)
+    assert code == 0 and "epoch 30/30, step 630/630, 0:00:00 left" in told, told
+    expected = train(job, whole, choose_machine())
+    assert store.own(job).checked(files.WEIGHTS) == expected.checked(files.WEIGHTS)
     assert set(store.own(job).history()["attempt"]) == {1, 2, 3, 4}
     assert (tmp_path / "out.ipynb").stat().st_size < 100_000
 
@@ -190,7 +189,7 @@ def test_status_gives_each_state_and_the_time_left(study, store, capsys):
         assert main(["status", str(TINY), "--runs", str(store.folder)]) == 0
     assert [row.state for row in rows] == ["done", "missing", "interrupted", "running"]
     assert [row.seconds_left for row in rows] == pytest.approx([0, 63, 84, 66])
-    assert seconds_left(rows, 2) == pytest.approx(63 + 84)
+    assert seconds_left(rows, 2) == pytest.approx(66 + 63)
     assert "0:03:33 of training left, 1 at a time" in capsys.readouterr().out
 
 

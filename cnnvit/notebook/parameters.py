@@ -2,7 +2,7 @@
 
 import ast
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 from IPython.core.getipython import get_ipython
 from pydantic import ValidationError
@@ -11,7 +11,7 @@ from cnnvit import places
 from cnnvit.errors import Refusal, nearest
 from cnnvit.records.store import Store
 from cnnvit.study.load import explain, load_study
-from cnnvit.study.schema import Count, Frozen, Recipe, Seed, Study, Text
+from cnnvit.study.schema import Epochs, Frozen, Seed, Study, Text
 
 INJECTED_HEADER = "# Parameters\n"
 
@@ -23,7 +23,7 @@ class Parameters(Frozen):
     arch: Text = "cnn"
     seed: Seed = 11
     data: str | None = None
-    epochs: Annotated[Count, Recipe.model_fields["epochs"]] | None = None
+    epochs: Epochs | None = None
     device: Text = "auto"
     runs: str | None = None
     out: str | None = None

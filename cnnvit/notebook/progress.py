@@ -28,6 +28,9 @@ def show_progress(lines: Iterable[str]) -> None:
 
 
 def _to_terminal(line: str) -> None:
-    """A kernel's `fileno` is that of the terminal that started it, where it has one."""
+    """A kernel has a `fileno`, the terminal's, only if it has captured descriptor 2."""
+    terminal = 2
     with suppress(OSError):
-        os.write(sys.stderr.fileno(), f"\r{line:<100}\n".encode())
+        terminal = sys.stderr.fileno()
+    with suppress(OSError):
+        os.write(terminal, f"\r{line:<100}\n".encode())

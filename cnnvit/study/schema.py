@@ -35,6 +35,7 @@ def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
 Whole = Annotated[int, BeforeValidator(_not_a_flag)]
 Real = Annotated[float, BeforeValidator(_not_a_flag)]
 Count = Annotated[Whole, Field(ge=1)]
+Epochs = Annotated[Count, Field(le=100_000)]
 Positive = Annotated[Real, Field(gt=0)]
 Fraction = Annotated[Real, Field(ge=0, le=1)]
 Seed = Annotated[Whole, Field(ge=0, lt=2**32)]
@@ -56,7 +57,7 @@ class Recipe(Frozen):
     default must mean what happened before the key existed.
     """
 
-    epochs: Annotated[Count, Field(le=100_000)] = 100
+    epochs: Epochs = 100
     batch_size: Annotated[Whole, Field(ge=2, le=65_536)] = 128
     lr: Annotated[Positive, Field(le=10)] = 3e-4
     weight_decay: Annotated[Real, Field(ge=0, le=10)] = 0.05

@@ -25,7 +25,7 @@ def score_parts(components: pd.DataFrame) -> Figure:
         bars = axes[1].barh(range(len(parts)), parts, 0.6, color=shades)
         axes[1].bar_label(bars, [f"{part:+z.4f}".replace("-", "−") for part in parts], padding=3)
         axes[1].axvline(0, color=GREY, linewidth=1)
-        axes[1].set_title(" minus ".join(map(short, components.index[:2])), wrap=True)
+        axes[1].set_title(" minus\n".join(map(short, components.index[:2])))
         axes[1].use_sticky_edges = False
         axes[1].margins(x=0.3)
         axes[1].xaxis.set_major_locator(MaxNLocator(4))
