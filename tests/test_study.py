@@ -114,6 +114,7 @@ def test_any_spelling_of_a_number_is_that_number(tmp_path_factory, lr, spelling)
         ("recipe: {lr: .nan}", "recipe.lr: "),
         ("recipe: {mean: [125, 123, 114]}", "recipe.mean.0: "),
         ("recipe:\n\tepochs: 3", "spaces, not tabs"),
+        ("seeds:\xa0[1]\ndata: digits", "no-break spaces"),
         ("models: {cnn: cnn}", "models.cnn: expected keys and values"),
         ("selection: {weights: {clean: -1}}", "selection.weights.clean: "),
     ],

@@ -80,6 +80,8 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
             raise Refusal(f"{path} is not UTF-8 text; save it as UTF-8. ({error})") from None
         problem = getattr(error, "problem", "")
         hint = " Indent with spaces, not tabs." if "\\t" in problem else ""
+        if "\N{NO-BREAK SPACE}".encode() in path.read_bytes():  # as pasted from a web page
+            hint += " The file has no-break spaces: replace them with plain ones."
         raise Refusal(f"{path}, line {mark.line + 1}: {problem}.{hint}") from None
     if not isinstance(keys, dict):
         raise Refusal(f"{path} must hold keys and values, such as 'extends: paper'.")
