@@ -1,6 +1,7 @@
 """The `cnnvit` command. Each subcommand imports what it needs, so that --help is instant."""
 
 import argparse
+import json
 import signal
 import sys
 from pathlib import Path
@@ -56,10 +57,21 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--jobs", type=_count, metavar="N", help="runs at once; default: automatic")
     run.add_argument("--retrain", action="store_true", help="ignore published records")
+    text = "audit a data set: classes, counts, broken files and leaks between splits"
+    data = commands.add_parser("data", help=text, description=text, allow_abbrev=False)
+    data.add_argument("path", type=_path, help="class folders, a zip of them, or Parquet files")
+    data.add_argument("--json", action="store_true", help="print all findings as JSON")
     return parser
 
 
-def _dispatch(options: argparse.Namespace) -> None:
+def _audit(options: argparse.Namespace) -> None:
+    from cnnvit.data.audit import audit, describe
+
+    found = audit(Path(options.path))
+    print(json.dumps(found, indent=1) if options.json else "\n".join(describe(found)))
+
+
+def _on_study(options: argparse.Namespace) -> None:
     from cnnvit import places
     from cnnvit.pipeline import view
     from cnnvit.records.store import Store
@@ -95,7 +107,7 @@ def main(arguments: list[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
     try:
-        _dispatch(options)
+        (_audit if options.command == "data" else _on_study)(options)
     except (Refusal, OSError) as error:
         print(f"cnnvit: {error}", file=sys.stderr)
         return 1

@@ -91,7 +91,7 @@ def test_every_form_of_the_same_images_is_one_data_set(tmp_path, monkeypatch):
 
 def test_a_source_is_decoded_once(tmp_path, monkeypatch):
     first = prepare(path := str(parquet(tmp_path / "p")), 32)
-    monkeypatch.setattr("cnnvit.data.cache.read_source", None)
+    monkeypatch.setattr("cnnvit.data.cache.decode_source", None)
     assert prepare(path, 32) == first
 
 

@@ -4,20 +4,25 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 
-from cnnvit.data.cache import cached_folder
-from cnnvit.data.split import hold_out
+from cnnvit.data.cache import CONTENTS, cached_folder
+from cnnvit.data.source import UNSPLIT
+from cnnvit.data.split import hold_out, three_ways
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 from cnnvit.study.schema import Recipe
+
+TEST_FRACTION = 0.2  # of a data set that brings no splits
 
 
 @dataclass(frozen=True)
 class Split:
     """Some rows of a memory-mapped file, in stored order: by class, then by pixel hash."""
 
+    part: str
     stored: Array
     rows: Array
     labels: Array
@@ -26,7 +31,7 @@ class Split:
         return len(self.rows)
 
     def __getitem__(self, index: Array | slice) -> "Split":
-        return Split(self.stored, self.rows[index], self.labels[index])
+        return Split(self.part, self.stored, self.rows[index], self.labels[index])
 
     def images(self) -> Array:
         """(images, size, size, 3) uint8, read into memory."""
@@ -38,11 +43,15 @@ class Dataset:
     classes: list[str]
     groups: list[str] | None
     splits: dict[str, Split]
+    broken: list[str]  # unreadable images that were left out
 
     @property
     def split_digest(self) -> str:
-        """Which of the training images were held out for validation."""
-        rows = self.splits["validation"].rows.astype("<i8")
+        """Which images were held out, for validation and, if the source had none, for testing."""
+        held = [self.splits["validation"]]
+        if held[0].part == UNSPLIT:
+            held.append(self.splits["test"])
+        rows = np.concatenate([split.rows for split in held]).astype("<i8")
         return hashlib.sha256(rows.tobytes()).hexdigest()[:16]
 
 
@@ -53,20 +62,38 @@ def is_cached(digest: str, recipe: Recipe) -> bool:
 def open_dataset(digest: str, recipe: Recipe) -> Dataset:
     folder = cached_folder(digest, recipe.image_size)
     try:
-        names = json.loads((folder / "names.json").read_bytes())
-        train, hashes = _open_split(folder, "train", recipe.image_size)
-        test, _ = _open_split(folder, "test", recipe.image_size)
-    except (OSError, ValueError) as error:
+        contents = json.loads((folder / CONTENTS).read_bytes())
+        splits = _split(folder, recipe)
+    except (OSError, ValueError, BadZipFile) as error:
         raise Refusal(f"The cache at {folder} is damaged ({error}). Delete it.") from None
-    held = hold_out(train.labels, hashes, recipe.validation_fraction, recipe.split_seed)
-    if held.sum() < 2:
-        raise Refusal("There are too few training images to hold some out for validation.")
-    splits = {"train": train[~held], "validation": train[held], "test": test}
-    return Dataset(names["classes"], names["groups"], splits)
+    if small := [name for name, split in splits.items() if len(split) < 2]:
+        raise Refusal(
+            f"There are too few different images to make a {small[0]} set. A class needs at least "
+            "three that are not near-copies of each other."
+        )
+    return Dataset(contents["classes"], contents["groups"], splits, list(contents["broken"]))
 
 
-def _open_split(folder: Path, split: str, size: int) -> tuple[Split, list[bytes]]:
-    with np.load(folder / f"{split}.npz") as index:
-        labels, hashes = index["labels"], index["hashes"]
-    stored = np.memmap(folder / f"{split}.u8", np.uint8, "r", shape=(len(labels), size, size, 3))
-    return Split(stored, np.arange(len(labels)), labels), [row.tobytes() for row in hashes]
+def _split(folder: Path, recipe: Recipe) -> dict[str, Split]:
+    """Whichever splits the source lacks are made here."""
+    parts = {f.stem: _open_part(f, recipe.image_size) for f in folder.glob("*.npz")}
+    if "validation" in parts:
+        return {name: parts[name] for name in ("train", "validation", "test")}
+    name = UNSPLIT if UNSPLIT in parts else "train"
+    with np.load(folder / f"{name}.npz") as index:
+        whole, hashes = parts[name], [row.tobytes() for row in index["hashes"]]
+        if name == "train":
+            held = hold_out(whole.labels, hashes, recipe.validation_fraction, recipe.split_seed)
+            return {"train": whole[~held], "validation": whole[held], "test": parts["test"]}
+        shares = TEST_FRACTION, recipe.validation_fraction
+        sides = three_ways(whole.labels, hashes, index["families"], shares, recipe.split_seed)
+    return {"train": whole[sides == 0], "validation": whole[sides == 2], "test": whole[sides == 1]}
+
+
+def _open_part(index_file: Path, size: int) -> Split:
+    with np.load(index_file) as index:
+        labels = index["labels"]
+    stored = np.memmap(
+        index_file.with_suffix(".u8"), np.uint8, "r", shape=(len(labels), size, size, 3)
+    )
+    return Split(index_file.stem, stored, np.arange(len(labels)), labels)

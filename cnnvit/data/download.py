@@ -27,18 +27,16 @@ def mirrors() -> list[dict[str, str | None]]:
     return [{f"{hub}/{HUB_PATH}/{name}": None for name in HUB_FILES}, {ARCHIVE_URL: ARCHIVE_HASH}]
 
 
-def fetch(mirror: dict[str, str | None], folder: Path) -> list[Path]:
+def fetch(mirror: dict[str, str | None], folder: Path) -> None:
     pooch.get_logger().setLevel("WARNING")
-    files = []
     for url, known_hash in mirror.items():
         downloader = pooch.HTTPDownloader(progressbar=True, timeout=TIMEOUT_SECONDS)
         try:
             name = url.rpartition("/")[2]
-            files.append(Path(pooch.retrieve(url, known_hash, name, folder, downloader=downloader)))
+            pooch.retrieve(url, known_hash, name, folder, downloader=downloader)
         except requests.HTTPError as error:
             raise Refusal(str(error)) from None
         except requests.RequestException as error:
             raise Refusal(f"{url}: no answer, or half of one ({type(error).__name__})") from None
         except ValueError:
             raise Refusal(f"{url}: the file has the wrong checksum") from None
-    return files

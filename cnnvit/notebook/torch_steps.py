@@ -29,7 +29,7 @@ def print_budget(parameters: Parameters) -> None:
     study = parameters.load()
     data = parameters.data
     if data and data not in BUILT_IN:
-        datasets = [prepare(data, study.recipe.image_size)]
+        datasets = [prepare(data, study.recipe.image_size, study.skip_broken)]
     else:
         jobs = [] if data else parameters.store.jobs(study)
         datasets = [BUILT_IN[data]] if data else list(dict.fromkeys(job.dataset for job in jobs))
@@ -60,7 +60,7 @@ def plan_training(parameters: Parameters) -> Training:
     plan_job(study, parameters.arch, parameters.seed, BUILT_IN["digits"])  # before any download
     if len(study.data) > 1 and not parameters.data:
         raise Refusal(f"{study.name} has several data sets: choose one with -p data NAME.")
-    dataset = prepare(parameters.data or study.data[0], study.recipe.image_size)
+    dataset = prepare(parameters.data or study.data[0], study.recipe.image_size, study.skip_broken)
     job = plan_job(study, parameters.arch, parameters.seed, dataset)
     cost = check_budget(study, dataset.classes).loc[job.arch]
     if len(study.data) == 1:

@@ -28,7 +28,10 @@ POLL_SECONDS = 0.5
 def find_datasets(study: Study, data: list[str]) -> dict[DataName, str]:
     """Each data set, and the name or path that it came from. Nothing is downloaded yet."""
     size = study.recipe.image_size
-    found = {BUILT_IN.get(source) or prepare(source, size): source for source in data or study.data}
+    found = {
+        BUILT_IN.get(source) or prepare(source, size, study.skip_broken): source
+        for source in data or study.data
+    }
     if len({dataset.name for dataset in found}) < len(data or study.data):
         raise Refusal("Two of the data sets have the same name or the same images.")
     return found
@@ -85,7 +88,7 @@ def _check_first(
                 )
     for dataset, source in sources.items():
         if any(j in to_train or _lacking(store, [j]) for j in jobs if j.dataset == dataset):
-            prepare(source, study.recipe.image_size)
+            prepare(source, study.recipe.image_size, study.skip_broken)
             test = open_dataset(dataset.digest, study.recipe).splits["test"]
             if study.evaluation.official_corruptions:
                 check_official(Path(study.evaluation.official_corruptions), test.labels)

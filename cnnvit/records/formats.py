@@ -56,6 +56,7 @@ class DataRecord(Frozen):
     groups: tuple[str, ...] | None
     counts: dict[str, int]
     split_digest: str
+    broken: tuple[str, ...] = ()  # unreadable images that were left out
 
 
 class Completion(Frozen):

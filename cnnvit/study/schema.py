@@ -161,6 +161,7 @@ class StudyFile(Frozen):
     recipe: Recipe = Recipe()
     evaluation: Evaluation = Evaluation()
     selection: Selection = Selection()
+    skip_broken: bool = False
     publish_weights: bool = False
 
     @model_validator(mode="after")

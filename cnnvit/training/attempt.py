@@ -98,6 +98,7 @@ def _complete(job: Job, run: Run, state: State, dataset: Dataset, steps: int) ->
         groups=tuple(dataset.groups) if dataset.groups else None,
         counts={name: len(split) for name, split in dataset.splits.items()},
         split_digest=dataset.split_digest,
+        broken=tuple(dataset.broken),
     )
     attempts = run.attempts()
     completion = Completion(

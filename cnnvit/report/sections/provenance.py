@@ -18,6 +18,8 @@ def provenance(findings: Findings) -> Iterator[Block]:
         f"Data: {data.name}, with {counts} images in {len(data.classes)} classes (pixel digest "
         f"{evidence.dataset.digest[:12]}). {CREDITS.get(data.name, '')}".strip()
     )
+    if data.broken:
+        yield Prose(f"Left out, as unreadable: {listing(data.broken)}.", "note")
     settings = ", ".join(f"{key} {value}" for key, value in recipe.model_dump(mode="json").items())
     yield Prose(f"Recipe: AdamW with linear warm-up and cosine decay; {settings}.")
     for note in evidence.notes:
