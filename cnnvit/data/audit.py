@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cnnvit.data import kin
-from cnnvit.data.cache import cached_folder, look_into, name_of
+from cnnvit.data.cache import look_into, name_of
 from cnnvit.data.dataset import open_dataset
 from cnnvit.study.schema import Recipe
 
@@ -19,15 +19,12 @@ def audit(path: Path) -> dict[str, Any]:
     """Splits that the data does not bring are those of the default recipe."""
     recipe = Recipe()
     contents, names = look_into(path, recipe.image_size)
-    splits, folder = (
-        open_dataset(contents.digest, recipe).splits,
-        cached_folder(contents.digest, recipe.image_size),
-    )
+    splits = open_dataset(contents.digest, recipe).splits
     tables, arrays = [], []
     for name, split in splits.items():
-        own = np.array(names[split.part])[split.rows]
+        own = np.array(names[split.file.stem])[split.rows]
         tables.append(pd.DataFrame({"split": name, "label": split.labels, "name": own}))
-        with np.load(folder / f"{split.part}.npz") as index:
+        with np.load(split.file.with_suffix(".npz")) as index:
             arrays.append([index[key][split.rows] for key in ("thumbnails", "hashes")])
     images = pd.concat(tables, ignore_index=True)
     images["family"] = kin.families(*map(np.concatenate, zip(*arrays, strict=True)))

@@ -22,8 +22,8 @@ TEST_FRACTION = 0.2  # of a data set that brings no splits
 class Split:
     """Some rows of a memory-mapped file, in stored order: by class, then by pixel hash."""
 
-    part: str
-    stored: Array
+    file: Path
+    size: int
     rows: Array
     labels: Array
 
@@ -31,11 +31,12 @@ class Split:
         return len(self.rows)
 
     def __getitem__(self, index: Array | slice) -> "Split":
-        return Split(self.part, self.stored, self.rows[index], self.labels[index])
+        return Split(self.file, self.size, self.rows[index], self.labels[index])
 
     def images(self) -> Array:
-        """(images, size, size, 3) uint8, read into memory."""
-        return np.asarray(self.stored[self.rows])
+        """(images, size, size, 3) uint8. The file is mapped only while they are copied out."""
+        stored = np.memmap(self.file, np.uint8, "r").reshape(-1, self.size, self.size, 3)
+        return np.asarray(stored[self.rows])
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Dataset:
     def split_digest(self) -> str:
         """Which images were held out, for validation and, if the source had none, for testing."""
         held = [self.splits["validation"]]
-        if held[0].part == UNSPLIT:
+        if held[0].file.stem == UNSPLIT:
             held.append(self.splits["test"])
         rows = np.concatenate([split.rows for split in held]).astype("<i8")
         return hashlib.sha256(rows.tobytes()).hexdigest()[:16]
@@ -93,7 +94,6 @@ def _split(folder: Path, recipe: Recipe) -> dict[str, Split]:
 def _open_part(index_file: Path, size: int) -> Split:
     with np.load(index_file) as index:
         labels = index["labels"]
-    stored = np.memmap(
-        index_file.with_suffix(".u8"), np.uint8, "r", shape=(len(labels), size, size, 3)
-    )
-    return Split(index_file.stem, stored, np.arange(len(labels)), labels)
+    if (file := index_file.with_suffix(".u8")).stat().st_size != len(labels) * size * size * 3:
+        raise ValueError(f"{file.name} has the wrong length")
+    return Split(file, size, np.arange(len(labels)), labels)
