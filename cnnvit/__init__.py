@@ -9,6 +9,7 @@ _PUBLIC = {
     "count_macs": "cnnvit.models.cost",
     "difference_interval": "cnnvit.analysis.intervals",
     "load_results": "cnnvit.analysis.results",
+    "match_budget": "cnnvit.models.match",
 }
 __all__ = list(_PUBLIC)
 

@@ -5,6 +5,7 @@ import json
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 from cnnvit.errors import Refusal
 
@@ -23,9 +24,20 @@ def _study(text: str) -> str:
 
 
 def _count(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
+    if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
     return int(text)
+
+
+def _cost(text: str) -> int:
+    """As the commands print it, or as in 1e6."""
+    return _count(f"{float(text.replace(',', '')):.0f}")
+
+
+def _data(text: str) -> str:
+    from cnnvit.study.datasets import NAMES
+
+    return text if text in NAMES else _path(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,12 +50,13 @@ def _parser() -> argparse.ArgumentParser:
         "run": "train, evaluate and time what a study lacks, then report",
         "report": "rebuild the report from stored records, without torch or the data",
         "status": "show which runs are done, running, interrupted or missing, and the time left",
+        "match": "find arguments that give one model the others' parameters and MACs",
     }
-    run, report, status = (
+    run, report, status, match = (
         commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         for name, text in texts.items()
     )
-    for command in (run, report, status):
+    for command in (run, report, status, match):
         command.add_argument("study", type=_study, help="a name in params/, or a YAML file")
         command.add_argument("--runs", type=_path, metavar="DIR", help="default: runs/")
     for command in (run, report):
@@ -52,11 +65,20 @@ def _parser() -> argparse.ArgumentParser:
         where.add_argument(
             "--publish", action="store_true", help="write report and records to reports/STUDY/"
         )
-    run.add_argument(
-        "--data", action="append", default=[], metavar="PATH", help="in place of the study's data"
-    )
+    other_data: dict[str, Any] = {
+        "type": _data,
+        "metavar": "PATH",
+        "help": "in place of the study's",
+    }
+    run.add_argument("--data", action="append", default=[], **other_data)
     run.add_argument("--jobs", type=_count, metavar="N", help="runs at once; default: automatic")
     run.add_argument("--retrain", action="store_true", help="ignore published records")
+    match.add_argument("arch", help="the model to change")
+    match.add_argument("free", nargs="+", help="its arguments that may change, such as width depth")
+    match.add_argument("--data", **other_data)
+    match.add_argument("--to", metavar="ARCH", help="the model to match; default: all the others")
+    match.add_argument("--params", type=_cost, metavar="N", help="or match this many parameters")
+    match.add_argument("--macs", type=_cost, metavar="N", help="or this many MACs, or both")
     text = "audit a data set: classes, counts, broken files and leaks between splits"
     data = commands.add_parser("data", help=text, description=text, allow_abbrev=False)
     data.add_argument("path", type=_path, help="class folders, a zip of them, or Parquet files")
@@ -69,6 +91,18 @@ def _audit(options: argparse.Namespace) -> None:
 
     found = audit(Path(options.path))
     print(json.dumps(found, indent=1) if options.json else "\n".join(describe(found)))
+
+
+def _match(options: argparse.Namespace) -> None:
+    from cnnvit.notebook.budgeting import print_match
+    from cnnvit.notebook.parameters import read_parameters
+
+    costs = (options.params, options.macs) if options.params or options.macs else None
+    if costs and options.to:
+        raise Refusal("Give --to, or --params and --macs, but not both.")
+    named = {name: getattr(options, name) for name in ("study", "arch", "data", "runs")}
+    if not print_match(read_parameters(**named, free=" ".join(options.free)), options.to or costs):
+        sys.exit(1)
 
 
 def _on_study(options: argparse.Namespace) -> None:
@@ -92,9 +126,8 @@ def _on_study(options: argparse.Namespace) -> None:
 
     if options.command == "run":
         from cnnvit.pipeline.run import find_datasets, run_study
-        from cnnvit.study.datasets import BUILT_IN
 
-        sources = find_datasets(study, [d if d in BUILT_IN else _path(d) for d in options.data])
+        sources = find_datasets(study, options.data)
         if options.publish:
             check_publishable(study, list(sources))
         run_study(study, sources, store, options.jobs, options.retrain)
@@ -107,7 +140,7 @@ def main(arguments: list[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
     try:
-        (_audit if options.command == "data" else _on_study)(options)
+        {"data": _audit, "match": _match}.get(options.command, _on_study)(options)
     except (Refusal, OSError) as error:
         print(f"cnnvit: {error}", file=sys.stderr)
         return 1

@@ -1,3 +1,4 @@
+import hashlib
 import io
 import json
 import os
@@ -21,7 +22,7 @@ from cnnvit.data.cache import prepare
 from cnnvit.data.dataset import open_dataset
 from cnnvit.data.split import hold_out
 from cnnvit.errors import Refusal
-from cnnvit.study.datasets import BUILT_IN
+from cnnvit.study.datasets import ARCHIVES, BUILT_IN
 from cnnvit.study.load import load_study
 from cnnvit.study.schema import Recipe
 
@@ -177,6 +178,39 @@ def test_a_failed_download_says_how_to_go_on(hub, monkeypatch, fault):
     with pytest.raises(Refusal, match=r"(?s)--data PATH.*run_all.sh demo"):
         prepare("cifar100", 32)
     assert [p.name for p in Path(os.environ["CNNVIT_CACHE"]).glob("*/*") if p.is_dir()] == []
+
+
+def cifar10(folder):
+    (inner := folder / "cifar-10-batches-py").mkdir(parents=True)
+    files = {"batches.meta": {b"label_names": FINE}}
+    train = [tuple(part[n::5] for part in SPLITS["train"]) for n in range(5)]
+    names = [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]
+    for name, (images, labels) in zip(names, [*train, SPLITS["test"]], strict=True):
+        pixels = images.transpose(0, 3, 1, 2).reshape(len(labels), -1)
+        files[name] = {b"data": pixels, b"labels": labels.tolist()}
+    for name, content in files.items():
+        (inner / name).write_bytes(pickle.dumps(content, protocol=2))
+    with tarfile.open(path := folder / "cifar-10-python.tar.gz", "w:gz") as archive:
+        archive.add(inner, inner.name)
+    return path
+
+
+def test_cifar10s_layout_gives_the_same_images(tmp_path):
+    packed, wanted = cifar10(tmp_path / "cifar10"), prepare(str(parquet(tmp_path / "p")), 32)
+    found = [prepare(str(path), 32) for path in (packed, packed.parent)]
+    assert [name.digest for name in found] == [wanted.digest] * 2
+    assert [name.name for name in found] == ["cifar-10-python", "own-cifar10"]
+
+
+def test_an_archive_is_downloaded_once_and_known_by_its_checksum(hub, tmp_path, monkeypatch):
+    served = cifar10(tmp_path / "served")
+    url = f"{os.environ['HF_ENDPOINT']}/{served.name}"
+    monkeypatch.setitem(ARCHIVES, "cifar10", (url, "0" * 32))
+    with pytest.raises(Refusal, match=r"(?s)wrong checksum.*--data PATH"):
+        prepare("cifar10", 32)
+    monkeypatch.setitem(ARCHIVES, "cifar10", (url, hashlib.md5(served.read_bytes()).hexdigest()))
+    assert {prepare(data, 32).name for data in ("cifar10", "cifar10", str(served))} == {"cifar10"}
+    assert hub.asked == [served.name] * 2
 
 
 @pytest.mark.skipif("CNNVIT_TEST_DATA" not in os.environ, reason="CNNVIT_TEST_DATA is not set")

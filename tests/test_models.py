@@ -21,6 +21,12 @@ VIT_MACS = 67_614_976
         ("vit", 100, 32, 955_236, VIT_MACS),
         ("torchvision:squeezenet1_1", 200, 224, 825_096, 279_929_536),
         ("torchvision:mobilenet_v3_small", 200, 224, 1_722_856, 55_691_200),
+        ("torchvision:shufflenet_v2_x1_0", 200, 224, 1_458_604, 144_088_792),
+        ("torchvision:mobilenet_v2", 200, 224, 2_480_072, 299_750_272),
+        ("torchvision:efficientnet_b0", 200, 224, 4_263_748, 384_790_752),
+        ("torchvision:resnet18", 200, 224, 11_279_112, 1_813_663_744),
+        ("torchvision:efficientnet_v2_s", 200, 224, 20_433_688, 2_848_871_872),
+        ("timm:resnet18", 200, 224, 11_279_112, 1_813_663_744),
     ],
 )
 def test_counts_are_the_protocols(name, classes, size, params, macs):

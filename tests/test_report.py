@@ -23,6 +23,7 @@ from cnnvit.report.sections import (
     confidence,
     explore,
     mistakes,
+    overview,
     provenance,
     robustness,
     runtime,
@@ -201,6 +202,27 @@ def test_twelve_models_and_five_seeds_keep_their_own_looks_and_room(evidence):
                 boxes = [t.get_window_extent() for t in axis.get_yticklabels() if t.get_text()]
                 assert all(box.count_overlaps(boxes) == 1 for box in boxes), plot.name
                 assert axis.get_window_extent().width > plot.figure.dpi, plot.name
+
+
+def test_data_sets_stand_side_by_side_and_twins_are_compared(evidence):
+    one = recast(evidence, {"tuned": "cnn", "twin": "vit", "other": "vit"})
+    cnn = one.study.models["twin"].model_copy(update={"model": "cnn", "args": {}})
+    tuned = cnn.model_copy(update={"weights": "w.pt", "label": "tuned"})
+    models = {**one.study.models, "tuned": tuned, "twin": cnn}
+    one = replace(one, study=one.study.model_copy(update={"models": models}))
+    two = replace(one, dataset=one.dataset.model_copy(update={"name": "second"}))
+    every, top1 = [Findings(one), Findings(two)], [100 * one.scores(a).mean() for a in one.archs]
+
+    *_, figure, table = overview.data_sets(every)
+    assert table.data["Top-1 (%)"].tolist() == pytest.approx(top1 * 2)
+    params = [runs[0].completion.params for runs in one.records.values()]
+    drawn = [line.get_xydata()[0] for line in figure.figure.axes[1].lines[1:]]
+    np.testing.assert_allclose(drawn, np.c_[np.array(params) * 4 / 2**20, top1])
+    *_, gains = overview.pretraining(every)
+    assert gains.data["Model"].tolist() == ["tuned"] * 4
+    assert gains.data["Gain"][0] == pytest.approx(top1[0] - top1[1])
+    alone = [Findings(evidence)]
+    assert [*overview.data_sets(alone), *overview.pretraining(alone)] == []
 
 
 def test_the_explorer_follows_its_controls(evidence):

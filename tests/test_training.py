@@ -208,3 +208,52 @@ def test_bf16_only_where_the_cpu_has_it(monkeypatch, native, precision):
 def test_an_absent_device_is_refused(name):
     with pytest.raises(Refusal, match=name):
         device.choose_machine(name)
+
+
+def scripted(monkeypatch, recipe, predictions):
+    """A run whose validation images, labelled 0, 0, 0, 1, get these predictions by epoch."""
+    answers = iter(predictions)
+    monkeypatch.setattr(loop, "predict", lambda *_: torch.eye(2)[list(next(answers))])
+    model = nn.Sequential(nn.Flatten(), nn.Linear(192, 3))
+    state, validation = loop.start(model, recipe, cpu()), (None, torch.tensor([0, 0, 0, 1]))
+    list(loop.fit(state, recipe, 0, examples(4), validation, cpu()))
+    return state
+
+
+@pytest.mark.parametrize(("tie_break", "best"), [("earlier", 2), ("macro_f1", 3)])
+def test_patience_counts_from_the_best_epoch(monkeypatch, tie_break, best):
+    # Top-1 is 1/4, then always 3/4. Macro F1 is 1/5, 3/7, then always 11/15.
+    predictions = [(1, 1, 1, 1), (0, 0, 0, 0), *[(0, 0, 1, 1)] * 18]
+    recipe = Recipe(epochs=20, patience=5, tie_break=tie_break, image_size=8)
+    state = scripted(monkeypatch, recipe, predictions)
+    assert (state.best_epoch, len(state.history)) == (best, best + 5)
+    if tie_break == "macro_f1":
+        scores = [row["val_macro_f1"] for row in state.history[:3]]
+        assert scores == pytest.approx([1 / 5, 3 / 7, 11 / 15])
+
+
+def test_label_smoothing_by_hand():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(192, 3))
+    nn.init.zeros_(model[1].weight)
+    model[1].bias.data = torch.tensor([0.5, 0.25, 0.25]).log()
+    recipe = Recipe(epochs=1, image_size=8, label_smoothing=0.3)
+    data = examples(2)[0], torch.tensor([0, 0])
+    list(loop.fit(state := loop.start(model, recipe, cpu()), recipe, 0, data, data, cpu()))
+    assert state.history[0]["train_loss"] == pytest.approx(0.8 * math.log(2) + 0.2 * math.log(4))
+
+
+def test_a_streamed_distorted_run_that_stops_early_resumes_to_the_same_end(tmp_path, monkeypatch):
+    keys = "resized_crop: {scale: [0.8, 1], ratio: [0.9, 1.1]}, jitter: {contrast: 0.1, hue: 0.1}"
+    study = variant(tmp_path, f"recipe: {{epochs: 40, lr: 0.1, patience: 2, {keys}}}")
+    whole, broken = Store(tmp_path / "whole"), Store(tmp_path / "broken")
+    job = whole.jobs(study)[0]
+    done = train(job, whole).completion()
+    epochs = len(whole.own(job).history())
+    assert epochs == done.best_epoch + 2 < 40 and done.steps == 21 * epochs
+    monkeypatch.setattr("cnnvit.training.examples.RESIDENT_BYTES", 0)
+    for stop in (epochs - 1, epochs):  # with patience half spent, and just before completion
+        interrupt(job, broken, cpu(), stop)
+    again = train(job, broken)
+    assert again.completion().checksums[files.WEIGHTS] == done.checksums[files.WEIGHTS]
+    assert len(again.history()) == epochs
+    assert open_scorer(job, again, cpu())  # which verifies the record

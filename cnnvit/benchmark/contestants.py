@@ -15,8 +15,9 @@ from torchvision import transforms
 from cnnvit.study.schema import Recipe
 from cnnvit.training.device import Machine
 from cnnvit.training.fast import keep_freed_memory
-from cnnvit.training.loop import Examples, fit, learning_rate, start
+from cnnvit.training.loop import fit, learning_rate, start
 
+Examples = tuple[Tensor, Tensor]
 Tick = Callable[[], bool]  # called after each step; true means stop
 STEPS = 35_200
 

@@ -13,7 +13,6 @@ from cnnvit.benchmark.contestants import CONTESTANTS
 from cnnvit.data.dataset import open_dataset
 from cnnvit.models.budget import build_arch
 from cnnvit.study.load import load_study
-from cnnvit.training.attempt import examples
 from cnnvit.training.device import choose_machine
 
 WARM_UP_STEPS = 3
@@ -39,7 +38,8 @@ def main(contestant: str, study_name: str, arch: str, digest: str, workers: str)
     train = train[: len(train) - len(train) % study.recipe.batch_size]  # every step a full batch
     torch.manual_seed(os.getpid())
     model = build_arch(study, arch, len(dataset.classes))
-    CONTESTANTS[contestant](model, examples(train), study.recipe, machine, int(workers), tick)
+    examples = torch.from_numpy(train.images()), torch.from_numpy(train.labels)
+    CONTESTANTS[contestant](model, examples, study.recipe, machine, int(workers), tick)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,24 @@
-"""Reads the official CIFAR-100 archive, packed or unpacked, without running its pickles' code."""
+"""Reads the official CIFAR archives, packed or unpacked, without running their pickles' code."""
 
 import io
 import pickle
 import tarfile
 import zlib
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from cnnvit.data.source import Source, from_arrays
+from cnnvit.data.source import Part, Source, from_arrays
 from cnnvit.errors import Refusal
 
-MEMBERS = ("train", "test", "meta")
+TEN_TRAIN = tuple(f"data_batch_{number}" for number in range(1, 6))
+MEMBERS = {  # by the folder that the archive unpacks to
+    "cifar-100-python": ("train", "test", "meta"),
+    "cifar-10-batches-py": (*TEN_TRAIN, "test_batch", "batches.meta"),
+}
+PACKED = ("cifar-100-python.tar.gz", "cifar-10-python.tar.gz")
 
 
 def read_archive(files: list[Path]) -> Source:
@@ -23,7 +29,7 @@ def read_archive(files: list[Path]) -> Source:
             batches = {
                 name: _unpickle(content)
                 for member in archive
-                if (name := Path(member.name).name) in MEMBERS
+                if (name := Path(member.name).name) in chain(*MEMBERS.values())
                 and (content := archive.extractfile(member))
             }
         return _from_batches(batches)
@@ -39,7 +45,8 @@ def read_archive(files: list[Path]) -> Source:
         place = files[0] if len(files) == 1 else files[0].parent
         reason = str(error).splitlines()[0]
         raise Refusal(
-            f"{place} is not a whole CIFAR-100 archive ({reason}). Fetch it again."
+            f"{place} is not a whole CIFAR archive ({reason}). Fetch it again; or if it holds "
+            "class folders, unpack it."
         ) from None
 
 
@@ -62,15 +69,20 @@ def _text(value: str | bytes) -> str:
     return value.decode() if isinstance(value, bytes) else value
 
 
+def _part(split: str, batches: list[dict[str, Any]], key: str) -> Part:
+    pixels = np.concatenate([batch["data"] for batch in batches]).reshape(-1, 3, 32, 32)
+    labels = np.concatenate([batch[key] for batch in batches])
+    return from_arrays(split, labels, pixels.transpose(0, 2, 3, 1))
+
+
 def _from_batches(batches: dict[str, dict[str, Any]]) -> Source:
-    parts = {
-        split: from_arrays(
-            split,
-            np.asarray(batches[split]["fine_labels"]),
-            batches[split]["data"].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1),
-        )
-        for split in ("train", "test")
-    }
+    if "batches.meta" in batches:
+        parts = {
+            "train": _part("train", [batches[name] for name in TEN_TRAIN], "labels"),
+            "test": _part("test", [batches["test_batch"]], "labels"),
+        }
+        return Source(parts, list(map(_text, batches["batches.meta"]["label_names"])))
+    parts = {split: _part(split, [batches[split]], "fine_labels") for split in ("train", "test")}
     fine, coarse = (
         [_text(name) for name in batches["meta"][f"{kind}_label_names"]]
         for kind in ("fine", "coarse")

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import pooch
 from filelock import FileLock
 
 from cnnvit import places
@@ -13,7 +14,7 @@ from cnnvit.data.decoding import Contents, decode_source
 from cnnvit.data.forms import find_source, read_digits
 from cnnvit.data.source import Source
 from cnnvit.errors import Refusal
-from cnnvit.study.datasets import BUILT_IN, DataName, name_data
+from cnnvit.study.datasets import ARCHIVES, BUILT_IN, DataName, name_data
 from cnnvit.study.fingerprint import digest
 
 CONTENTS = "contents.json"
@@ -39,7 +40,7 @@ def prepare(data: str, size: int, skip_broken: bool = False) -> DataName:
     if data in BUILT_IN:
         cached = cached_folder(BUILT_IN[data].digest, size).is_dir()
         return BUILT_IN[data] if cached else _prepare_built_in(BUILT_IN[data], size)
-    path = places.in_project(data)
+    path = _archive(data) if data in ARCHIVES else places.in_project(data)
     contents, _ = look_into(path, size)
     if contents.broken and not skip_broken:
         listed = "".join(f"  {name}: {why}\n" for name, why in contents.broken.items())
@@ -50,9 +51,26 @@ def prepare(data: str, size: int, skip_broken: bool = False) -> DataName:
     return name_of(path, contents)
 
 
+def _archive(name: str) -> Path:
+    """The authors' file, downloaded unless it is in the cache."""
+    (url, md5), folder = ARCHIVES[name], places.cache() / "archives"
+    try:
+        with _lock():
+            download.fetch({url: f"md5:{md5}"}, folder)
+    except Refusal as failure:
+        raise Refusal(
+            f"Could not download {name}: {failure}\nPut a copy of that file in {folder}, or name "
+            "it with --data PATH."
+        ) from None
+    return folder / Path(url).name
+
+
 def name_of(path: Path, contents: Contents) -> DataName:
+    for name, (url, md5) in ARCHIVES.items():
+        if path.name == Path(url).name and path.is_file() and pooch.file_hash(path, "md5") == md5:
+            return DataName(name=name, digest=contents.digest, classes=len(contents.classes))
     named = (path.parent if path.suffix == ".parquet" else path).resolve().name
-    stem = named.removesuffix(".tar.gz").removesuffix(".zip")
+    stem = named.removesuffix(".tar.gz").removesuffix(".zip") or "images"
     return name_data(stem, contents.digest, len(contents.classes))
 
 

@@ -1,4 +1,4 @@
-"""Fetches CIFAR-100: from the Hugging Face Hub, or failing that from its authors."""
+"""Fetches data sets. CIFAR-100 comes from the Hugging Face Hub, or else from its authors."""
 
 import os
 from pathlib import Path

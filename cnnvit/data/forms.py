@@ -10,17 +10,21 @@ from cnnvit.data import archive, folders, parquet
 from cnnvit.data.source import Source, from_arrays
 from cnnvit.data.split import hold_out, pixel_hash
 from cnnvit.errors import Refusal
+from cnnvit.study.datasets import NAMES
 
 FORMS = (
     "a folder or zip of class folders, a folder of Hugging Face Parquet files, "
-    "or cifar-100-python.tar.gz, packed or not"
+    "or an official CIFAR archive, packed or not"
 )
 
 
 def find_source(path: Path) -> tuple[list[Path], Callable[[], Source]]:
     """The files that hold the data set at `path`, and a call that reads them."""
     if not path.exists():
-        raise Refusal(f"There is no data at {path}. Give {FORMS}; or cifar100 or digits.")
+        raise Refusal(
+            f"There is no data at {path}. With --data, or in the study file, give {FORMS}; or one "
+            f"of {', '.join(NAMES)}."
+        )
     if path.is_file():
         if path.suffix == ".parquet":
             return find_source(path.parent)
@@ -29,11 +33,13 @@ def find_source(path: Path) -> tuple[list[Path], Callable[[], Source]]:
         if path.suffix not in (".gz", ".tgz", ".tar"):
             raise Refusal(f"{path} is no data set that cnnvit reads. Give {FORMS}.")
         return [path], partial(archive.read_archive, [path])
-    for folder in (path, path / "cifar-100-python"):
-        if all(map(Path.is_file, files := [folder / name for name in archive.MEMBERS])):
-            return files, partial(archive.read_archive, files)
-    if (packed := path / "cifar-100-python.tar.gz").is_file():
-        return find_source(packed)
+    for inner, members in archive.MEMBERS.items():
+        for folder in (path, path / inner):
+            if all(map(Path.is_file, files := [folder / name for name in members])):
+                return files, partial(archive.read_archive, files)
+    for name in archive.PACKED:
+        if (path / name).is_file():
+            return find_source(path / name)
     # A copy of a Hub repository keeps its Parquet files one folder down.
     for pattern in ("*.parquet", "*/*.parquet"):
         if files := sorted(filter(parquet.split_of, path.glob(pattern))):

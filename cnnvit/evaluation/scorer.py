@@ -27,7 +27,7 @@ def load_model(job: Job, run: Run) -> nn.Module:
     verify(run, job.spec)
     if not (run / WEIGHTS).exists():
         raise Refusal(f"{job.title} is stored without weights: `cnnvit run` it with --retrain.")
-    model = build_arch(job.study, job.arch, job.dataset.classes)
+    model = build_arch(job.study, job.arch, job.dataset.classes, loaded=False)
     try:
         model.load_state_dict(load(run.checked(WEIGHTS)), strict=True)
     except RuntimeError as error:

@@ -1,40 +1,56 @@
 """Checks a study's models before any training: that they fit the data, and their budgets."""
 
+from typing import Any
+
 import pandas as pd
 import torch
 from torch import nn
 
 from cnnvit.errors import Refusal
-from cnnvit.models.build import build_model
+from cnnvit.models.build import build_model, build_unloaded
 from cnnvit.models.cost import count_macs, count_params
 from cnnvit.study.schema import Study
 
 
-def build_arch(study: Study, arch: str, classes: int) -> nn.Module:
-    entry = study.models[arch]
+def build_arch(study: Study, arch: str, classes: int, loaded: bool = True) -> nn.Module:
+    """Unless `loaded`, a pretrained model is left with random weights, and nothing is fetched."""
+    entry, size = study.models[arch], study.recipe.image_size
     try:
         for key in sorted(entry.args.keys() & {"num_classes", "image_size"}):
             raise Refusal(f"leave {key} out of args: it comes from the data and the recipe.")
-        return build_model(entry.model, classes, image_size=study.recipe.image_size, **entry.args)
+        if not (loaded and entry.weights):
+            return build_unloaded(entry.model, classes, size, entry.args, entry.weights)
+        args: dict[str, Any] = {**entry.args, "weights": entry.weights}
+        return build_model(entry.model, classes, image_size=size, **args)
     except Refusal as error:
         raise Refusal(f"{study.path}: models.{arch}: {error}") from error
+
+
+def check_logits(model: nn.Module, size: int, classes: int) -> None:
+    """In training mode too, where some models give more than logits."""
+    for training in (False, True):
+        try:
+            with torch.no_grad():
+                logits = model.train(training)(torch.zeros(2, 3, size, size))
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise Refusal(
+                f"it fails on {size}-pixel images; check recipe.image_size. ({error})"
+            ) from error
+        shape = tuple(logits.shape) if torch.is_tensor(logits) else type(logits).__name__
+        if shape != (2, classes):
+            raise Refusal(f"two images must give (2, {classes}) logits, not {shape}.")
 
 
 def costs(study: Study, classes: int) -> pd.DataFrame:
     """Each arch's params and macs, and by what share each exceeds the smallest."""
     size, rows = study.recipe.image_size, {}
     for arch in study.models:
-        model, where = build_arch(study, arch, classes).eval(), f"{study.path}: models.{arch}"
+        model = build_arch(study, arch, classes, loaded=False)
         try:
-            with torch.no_grad():
-                logits = model(torch.zeros(2, 3, size, size))
-        except (RuntimeError, AssertionError, ValueError) as error:
-            raise Refusal(
-                f"{where}: it fails on {size}-pixel images; check recipe.image_size. ({error})"
-            ) from error
-        if (shape := tuple(getattr(logits, "shape", ()))) != (2, classes):
-            raise Refusal(f"{where}: two images must give (2, {classes}) logits, not {shape}.")
-        rows[arch] = {"params": count_params(model), "macs": count_macs(model, size)}
+            check_logits(model, size, classes)
+            rows[arch] = {"params": count_params(model), "macs": count_macs(model, size)}
+        except Refusal as error:
+            raise Refusal(f"{study.path}: models.{arch}: {error}") from error
     table = pd.DataFrame.from_dict(rows, orient="index")
     return table.join((table / table.min() - 1).add_suffix("_gap"))
 
@@ -53,7 +69,7 @@ def check_budget(study: Study, classes: int) -> pd.DataFrame:
         if missed:
             raise Refusal(
                 f"{study.path}: budget: the models are not within {study.budget.tolerance:.2%} of "
-                "each other.\n" + "\n".join(missed) + "\nChange their args, raise "
-                "budget.tolerance, or write 'budget: null' to compare unmatched models."
+                "each other.\n" + "\n".join(missed) + "\nFind args that match with `cnnvit match`, "
+                "raise budget.tolerance, or write 'budget: null' to compare unmatched models."
             )
     return table

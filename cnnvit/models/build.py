@@ -1,47 +1,76 @@
-"""A model's name -> a module with fresh weights."""
+"""A model's name -> a module with a fresh head."""
 
 import inspect
 import sys
 from collections.abc import Callable
-from functools import partial
 from importlib import import_module, util
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from cnnvit import places
 from cnnvit.errors import Refusal, nearest
 from cnnvit.models.cnn import CNN
+from cnnvit.models.libraries import LOADING_ARGS, library_maker
+from cnnvit.models.pretrained import load_body, read_weights
 from cnnvit.models.vit import ViT
+from cnnvit.study.weights import LIBRARIES, is_file, split_tag
 
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {"cnn": CNN, "vit": ViT}
 
 
-def build_model(name: str, num_classes: int, *, image_size: int = 32, **args: Any) -> nn.Module:
+def build_model(
+    name: str,
+    num_classes: int,
+    *,
+    image_size: int = 32,
+    weights: str | Path | None = None,
+    **args: Any,
+) -> nn.Module:
     """`cnn`, `vit`, `torchvision:NAME`, `timm:NAME`, `nets.py:make` or `package.module:make`.
 
     The maker is called with `num_classes` and `args`, and with `image_size` if it names one.
+    `weights`, a tag or a file, fill every layer but the head.
     """
-    make = _maker(name)
+    name, weights = split_tag(name, str(weights) if weights else None)
+    model = build_unloaded(name, num_classes, image_size, args, weights)
+    if weights:
+        with torch.random.fork_rng(devices=[]):  # so a twin from scratch meets the same draws
+            wider = build_unloaded(name, num_classes + 1, image_size, args, weights)
+            load_body(model, wider, read_weights(name, weights, image_size))
+    return model
+
+
+def build_unloaded(
+    name: str, classes: int, image_size: int, args: dict[str, Any], weights: str | None = None
+) -> nn.Module:
+    """The model that `weights` would go into, still with random ones."""
+    make = find_maker(name, image_size, published=bool(weights and not is_file(weights)))
     accepted = inspect.signature(make).parameters
+    in_library = name.partition(":")[0] in LIBRARIES
+    for key in sorted(args.keys() & (LOADING_ARGS if in_library else {"weights"})):
+        raise Refusal(f"leave {key} out of args: write 'weights: TAG' or a file beside 'model'.")
     if "image_size" in accepted:
-        args["image_size"] = image_size
+        args = {**args, "image_size": image_size}
     if not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
         if "num_classes" not in accepted:
             raise Refusal(f"{name} must take an argument named num_classes.")
         for key in sorted(args.keys() - accepted.keys()):
             raise Refusal(f"{name} takes no argument {key!r}. {nearest(key, accepted)}")
     try:
-        model = make(num_classes=num_classes, **args)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise Refusal(f"{name} cannot be built with {args}: {error}") from error
+        model = make(num_classes=classes, **args)
+    except (TypeError, ValueError, RuntimeError, AssertionError, ArithmeticError) as error:
+        raise Refusal(
+            f"{name} cannot be built for {image_size}-pixel images with {args}: {error}"
+        ) from error
     if not isinstance(model, nn.Module):
         raise Refusal(f"{name} returned {type(model).__name__}, not a torch.nn.Module.")
     return model
 
 
-def _maker(name: str) -> Callable[..., Any]:
+def find_maker(name: str, image_size: int, published: bool = False) -> Callable[..., Any]:
     origin, _, attribute = name.rpartition(":")
     if not origin:
         if name not in BUILT_IN:
@@ -50,21 +79,16 @@ def _maker(name: str) -> Callable[..., Any]:
                 "Others are written torchvision:NAME, timm:NAME or nets.py:make."
             )
         return BUILT_IN[name]
+    if origin in LIBRARIES:
+        return library_maker(origin, attribute, image_size, published)
     try:
         module = _import_file(origin) if origin.endswith(".py") else import_module(origin)
     except ModuleNotFoundError as error:
         raise Refusal(f"{name} needs {error.name}, which is not installed.") from None
-    if origin == "torchvision":
-        known = module.models.list_models(module.models)
-        maker = partial(module.models.get_model, attribute)
-    elif origin == "timm":
-        known, maker = module.list_models(), partial(module.create_model, attribute)
-    else:
-        known = [key for key, value in vars(module).items() if callable(value)]
-        maker = getattr(module, attribute, None)  # type: ignore[assignment]
+    known = [key for key, value in vars(module).items() if callable(value)]
     if attribute not in known:
         raise Refusal(f"{Path(origin).name} has no {attribute!r}. {nearest(attribute, known)}")
-    return maker
+    return getattr(module, attribute)
 
 
 def _import_file(file: str) -> Any:

@@ -1,11 +1,12 @@
 """Checks a notebook's parameters. papermill only warns of a misspelt one, and goes on."""
 
 import ast
+import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from IPython.core.getipython import get_ipython
-from pydantic import ValidationError
+from pydantic import BeforeValidator, ValidationError
 
 from cnnvit import places
 from cnnvit.errors import Refusal, nearest
@@ -14,6 +15,11 @@ from cnnvit.study.load import explain, load_study
 from cnnvit.study.schema import Epochs, Frozen, Seed, Study, Text
 
 INJECTED_HEADER = "# Parameters\n"
+
+
+def _words(value: Any) -> Any:
+    """From a list, or from text such as "width depth" or "[width, depth]"."""
+    return re.findall(r"\w+", value) if isinstance(value, str) else value or ()
 
 
 class Parameters(Frozen):
@@ -28,6 +34,7 @@ class Parameters(Frozen):
     runs: str | None = None
     out: str | None = None
     again: bool = False
+    free: Annotated[tuple[Text, ...], BeforeValidator(_words)] = ()
 
     @property
     def store(self) -> Store:

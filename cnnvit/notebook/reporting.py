@@ -28,6 +28,10 @@ class Report:
                 show_blocks([Prose(name, "heading")])
             show_blocks(section(findings), self.out, suffix)
 
+    def show_once(self, section: Callable[[list[Findings]], Iterator[Block]]) -> None:
+        """A section that is about all the data sets together."""
+        show_blocks(section(self.findings), self.out)
+
 
 def open_report(parameters: Parameters) -> Report:
     """Reads and checks every record, or refuses with each reason."""

@@ -1,4 +1,4 @@
-"""The cells of the notebooks that need torch: budget, train, evaluate and latency."""
+"""The cells of the notebooks that work on weights: train, evaluate and latency."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -17,34 +17,12 @@ from cnnvit.notebook.progress import show_progress
 from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.records.status import clock
 from cnnvit.records.timings import comparable_timings
-from cnnvit.study.datasets import BUILT_IN
+from cnnvit.study.datasets import BUILT_IN, NAMES
 from cnnvit.study.identity import Job, plan_job
 from cnnvit.study.stages import all_stages, core_stages
 from cnnvit.training.attempt import train_run
 from cnnvit.training.device import Machine, choose_machine
 from cnnvit.training.loop import batch_sizes
-
-
-def print_budget(parameters: Parameters) -> None:
-    study = parameters.load()
-    data = parameters.data
-    if data and data not in BUILT_IN:
-        datasets = [prepare(data, study.recipe.image_size, study.skip_broken)]
-    else:
-        jobs = [] if data else parameters.store.jobs(study)
-        datasets = [BUILT_IN[data]] if data else list(dict.fromkeys(job.dataset for job in jobs))
-    for dataset in datasets:
-        table = check_budget(study, dataset.classes)
-        print(f"{dataset.name}: {dataset.classes} classes at {study.recipe.image_size} pixels")
-        for arch, params, macs, params_gap, macs_gap in table.itertuples():
-            print(
-                f"  {arch}: {params:,} parameters (+{params_gap:.2%}), "
-                f"{macs:,} MACs (+{macs_gap:.2%})"
-            )
-    if study.budget:
-        print(f"Matched within {study.budget.tolerance:.2%}.")
-    else:
-        print("The study declares no matched budget.")
 
 
 @dataclass(frozen=True)
@@ -73,6 +51,8 @@ def plan_training(parameters: Parameters) -> Training:
     print(f"{cost['params']:,.0f} parameters, {cost['macs']:,.0f} MACs")
     print(", ".join(f"{len(split):,} {name}" for name, split in splits.items()), "images")
     print(f"{recipe.epochs} epochs of {per_epoch:,} steps: {recipe.epochs * per_epoch:,} steps")
+    if recipe.patience:
+        print(f"It stops after {recipe.patience} epochs without a better one.")
     if (full := parameters.model_copy(update={"epochs": None}).load().recipe) != recipe:
         print(f"{study.name} has {full.epochs} epochs, so this run does not count towards it.")
     return Training(job, parameters.store.own(job), machine)
@@ -105,7 +85,7 @@ def evaluate_study(parameters: Parameters) -> None:
     for dataset, pairs in groupby(_finished_runs(parameters), lambda pair: pair[0].dataset):
         lacking = [job for job, run in pairs if not all(map(run.has_stage, stages))]
         if lacking and not is_cached(dataset.digest, study.recipe):
-            if dataset.name not in BUILT_IN:
+            if dataset.name not in NAMES:
                 raise Refusal(f"{dataset.name} is not in the cache: `cnnvit run` with its --data.")
             prepare(dataset.name, study.recipe.image_size)
         runs = [(job, parameters.store.writable(job)) for job in lacking]

@@ -42,6 +42,7 @@ class Attempt(Frozen):
     precision: Literal["fp32", "bf16", "fp16", "fp64"]
     threads: int
     code: Code
+    pretrained: str | None = None  # the digest of the weights that it started from, if any
 
 
 class Attempts(Frozen):

@@ -61,15 +61,18 @@ class Store:
             if not (keep_others and set(datasets) <= set(_bound(path, study) or ())):
                 write_binding(path.parent, study, datasets)
 
-    def jobs(self, study: Study) -> list[Job]:
-        """The study's grid, on the data that it last ran on. The data itself is not needed."""
+    def datasets(self, study: Study) -> list[DataName] | None:
+        """The data that the study last ran on, if that is known without reading it."""
         if bound := _bound(self.study_folder(study) / BINDING, study):
-            return plan_jobs(study, bound)
+            return bound
         if all(name in BUILT_IN for name in study.data):
-            return plan_jobs(study, [BUILT_IN[name] for name in study.data])
-        for root in places.roots():
-            if bound := _bound(root / "reports" / study.name / "records" / BINDING, study):
-                return plan_jobs(study, bound)
+            return [BUILT_IN[name] for name in study.data]
+        published = (root / "reports" / study.name / "records" / BINDING for root in places.roots())
+        return next(filter(None, (_bound(path, study) for path in published)), None)
+
+    def jobs(self, study: Study) -> list[Job]:
+        if datasets := self.datasets(study):
+            return plan_jobs(study, datasets)
         raise Refusal(f"{study.name} has no runs on its data in {self.folder}: `cnnvit run` it.")
 
 

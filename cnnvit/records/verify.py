@@ -5,7 +5,7 @@ from cnnvit.records.run import HISTORY, SPEC, WEIGHTS, Run
 from cnnvit.study.identity import RunSpec
 
 SPLIT_KEYS = ("validation_fraction", "split_seed")
-PREPROCESSING_KEYS = ("image_size", "mean", "std", "crop_padding", "flip")
+PREPROCESSING_KEYS = ("image_size", "mean", "std", "crop_padding", "flip", "resized_crop", "jitter")
 
 
 def differences(wanted: RunSpec, found: RunSpec) -> list[str]:
@@ -43,8 +43,9 @@ def faults(run: Run, wanted: RunSpec) -> list[str]:
             reasons.append(str(error))
     if not reasons:
         reasons += differences(wanted, run.spec())
-    if not reasons and (epochs := len(run.history())) != wanted.recipe.epochs:
-        reasons.append(f"truncated run: {epochs} of {wanted.recipe.epochs} epochs")
+    last = wanted.recipe.last_epoch(done.best_epoch)
+    if not reasons and (epochs := len(run.history())) != last:
+        reasons.append(f"truncated run: {epochs} of {last} epochs")
     return reasons
 
 

@@ -49,6 +49,7 @@ CRITERIA = {
     "latency": "latency",
     "params": "size",
 }
+MIB_A_PARAMETER = 4 / 2**20
 CONDITIONS = {"clean": "Clean", "noise": "Noisy"}
 
 

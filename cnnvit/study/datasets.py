@@ -24,10 +24,31 @@ BUILT_IN = {
         ),
     )
 }
-TITLES = {"cifar100": "CIFAR-100", "digits": "scikit-learn's handwritten digits"}
+# These are known by their authors' files, not by a pixel digest: each one's address and MD5.
+ARCHIVES = {
+    "cifar10": (
+        "https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz",
+        "c58f30108f718f92721af3b95e74349a",
+    ),
+    "tiny-imagenet": (
+        "http://cs231n.stanford.edu/tiny-imagenet-200.zip",
+        "90528d7ca1a48142e341f4ef8d21d0de",
+    ),
+}
+NAMES = (*BUILT_IN, *ARCHIVES)
+TITLES = {
+    "cifar10": "CIFAR-10",
+    "cifar100": "CIFAR-100",
+    "tiny-imagenet": "Tiny ImageNet",
+    "digits": "scikit-learn's handwritten digits",
+}
 CREDITS = {
-    "cifar100": "Collected by Alex Krizhevsky, Vinod Nair and Geoffrey Hinton, and labelled by "
-    "students (2009).",
+    **dict.fromkeys(
+        ("cifar10", "cifar100"),
+        "Collected by Alex Krizhevsky, Vinod Nair and Geoffrey Hinton, and labelled by students "
+        "(2009).",
+    ),
+    "tiny-imagenet": "Made for Stanford's CS231n from ImageNet, with its labellers' labels.",
     "digits": "From the UCI optical digits collection of E. Alpaydin and C. Kaynak (1998).",
 }
 
@@ -37,11 +58,14 @@ def name_data(name: str, digest: str, classes: int) -> DataName:
     for known in BUILT_IN.values():
         if known.digest == digest:
             return known
-    borrowed = name.lower().replace("-", "").replace("_", "") in BUILT_IN
+    borrowed = _letters(name) in map(_letters, NAMES)
     return DataName(name=f"own-{name}" if borrowed else name, digest=digest, classes=classes)
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
 
 
 def is_other_data(study: Study, datasets: list[DataName]) -> bool:
     """Whether a study of built-in data was given something else in its place."""
-    declared = [BUILT_IN.get(name) for name in study.data]
-    return all(declared) and set(declared) != set(datasets)
+    return set(study.data) <= set(NAMES) and set(study.data) != {d.name for d in datasets}

@@ -11,8 +11,7 @@ from cnnvit.errors import Refusal, nearest
 from cnnvit.study.datasets import DataName
 from cnnvit.study.fingerprint import digest, fingerprint
 from cnnvit.study.schema import Frozen, Recipe, Seed, Study
-
-LIBRARIES = ("torchvision", "timm")
+from cnnvit.study.weights import LIBRARIES, identify
 
 
 class RunSpec(Frozen):
@@ -21,6 +20,7 @@ class RunSpec(Frozen):
     model: str
     args: dict[str, JsonValue]
     source: str | None = None
+    weights: str | None = None
     data: str
     recipe: Recipe
     seed: Seed
@@ -57,14 +57,15 @@ def plan_job(study: Study, arch: str, seed: int, dataset: DataName) -> Job:
     if arch not in study.models:
         raise Refusal(f"{study.name} has no arch {arch!r}. {nearest(arch, study.models)}")
     entry = study.models[arch]
-    model, source = entry.model, None
+    model, source, where = entry.model, None, f"{study.path}: models.{arch}"
     origin, _, function = model.rpartition(":")
     if origin and origin not in LIBRARIES:
-        model, source = f"own:{function}", _own_source(origin, f"{study.path}: models.{arch}")
+        model, source = f"own:{function}", _own_source(origin, where)
     spec = RunSpec(
         model=model,
         args=entry.args,
         source=source,
+        weights=identify(entry.weights, where),
         data=dataset.digest,
         recipe=study.recipe,
         seed=seed,

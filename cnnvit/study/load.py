@@ -9,8 +9,9 @@ from ruamel.yaml.error import YAMLError
 
 from cnnvit import places
 from cnnvit.errors import Refusal, nearest
-from cnnvit.study.datasets import BUILT_IN
+from cnnvit.study.datasets import NAMES
 from cnnvit.study.schema import Study, StudyFile
+from cnnvit.study.weights import is_file
 
 SUFFIXES = (".yaml", ".yml")
 
@@ -138,7 +139,7 @@ def _anchor_paths(keys: dict[str, Any], folder: Path) -> None:
     """Paths in a study file start at that file. Values of a wrong type are left to validation."""
 
     def anchored(value: Any) -> Any:
-        is_path = isinstance(value, str) and value and value not in BUILT_IN
+        is_path = isinstance(value, str) and value and value not in NAMES
         return str(folder / Path(value).expanduser()) if is_path else value
 
     if data := keys.get("data"):
@@ -150,3 +151,5 @@ def _anchor_paths(keys: dict[str, Any], folder: Path) -> None:
         for entry in models.values():
             if isinstance(entry, dict) and ".py:" in str(entry.get("model")):
                 entry["model"] = anchored(entry["model"])
+            if isinstance(entry, dict) and is_file(str(entry.get("weights"))):
+                entry["weights"] = anchored(entry["weights"])

@@ -13,6 +13,8 @@ from pydantic import (
     model_validator,
 )
 
+from cnnvit.study.weights import split_tag
+
 
 def _listed(value: Any) -> Any:
     if isinstance(value, str) and value.startswith("[") and value.endswith("]"):  # a quoted list
@@ -50,6 +52,28 @@ class Frozen(BaseModel):
     )
 
 
+class ResizedCrop(Frozen):
+    """The least and most of a crop's share of the image's area, and of its width over height."""
+
+    scale: tuple[Annotated[Fraction, Field(gt=0)], Fraction]
+    ratio: tuple[Positive, Positive]
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if any(low > high for _, (low, high) in self):
+            raise ValueError("write the smaller end of each range first")
+        return self
+
+
+class Jitter(Frozen):
+    """The largest change of each: a share of the value, and for hue, of a full turn."""
+
+    brightness: Fraction = 0
+    contrast: Fraction = 0
+    saturation: Fraction = 0
+    hue: Annotated[Real, Field(ge=0, le=0.5)] = 0
+
+
 class Recipe(Frozen):
     """All that shapes the weights, besides the model, the images and the seed.
 
@@ -70,6 +94,12 @@ class Recipe(Frozen):
     std: tuple[Positive, Positive, Positive] = (0.25, 0.25, 0.25)
     validation_fraction: Annotated[Real, Field(gt=0, le=0.5)] = 0.1
     split_seed: Seed = 0
+    resized_crop: ResizedCrop | None = None
+    jitter: Jitter | None = None
+    label_smoothing: Annotated[Real, Field(ge=0, lt=1)] = 0
+    patience: Count | None = None
+    tie_break: Literal["earlier", "macro_f1"] = "earlier"
+    deterministic: bool = False
 
     @model_validator(mode="after")
     def _fits_the_image(self) -> Self:
@@ -79,13 +109,28 @@ class Recipe(Frozen):
             raise ValueError("std is on a 0-1 scale: divide it by 255")
         return self
 
+    def last_epoch(self, best_epoch: int) -> int:
+        """The epoch that ends a run, unless a better one than `best_epoch` comes first."""
+        return min(self.epochs, best_epoch + (self.patience or self.epochs))
+
 
 class Entry(Frozen):
     """One of a study's models."""
 
     model: Text
     args: dict[str, JsonValue] = Field(default_factory=dict)
+    weights: Text | None = None
     label: Text | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_spelling(cls, keys: Any) -> Any:
+        if isinstance(keys, dict) and isinstance(keys.get("model"), str):
+            if not isinstance(weights := keys.get("weights"), str | None):
+                raise ValueError("weights must be a tag, such as IMAGENET1K_V1, or a file")
+            model, weights = split_tag(keys["model"], weights)
+            return {**keys, "model": model, "weights": weights}
+        return keys
 
 
 class Budget(Frozen):

@@ -8,9 +8,10 @@ import pandas as pd
 import torch
 from safetensors.torch import save
 
-from cnnvit.data.dataset import Dataset, Split, open_dataset
+from cnnvit.data.dataset import Dataset, open_dataset
 from cnnvit.models.budget import build_arch
 from cnnvit.models.cost import count_macs, count_params
+from cnnvit.models.pretrained import read_weights, weights_digest
 from cnnvit.records import provenance
 from cnnvit.records import run as files
 from cnnvit.records.files import write_atomic, write_sealed
@@ -20,15 +21,12 @@ from cnnvit.records.verify import verify
 from cnnvit.study.identity import Job
 from cnnvit.training.checkpoint import load_checkpoint, save_checkpoint
 from cnnvit.training.device import Machine
+from cnnvit.training.examples import examples
 from cnnvit.training.fast import keep_freed_memory
-from cnnvit.training.loop import Examples, State, batch_sizes, fit, seed_epoch, start
+from cnnvit.training.loop import State, batch_sizes, fit, seed_epoch, start
 from cnnvit.training.probes import describe_code
 
 PROGRESS_SECONDS = 2.0
-
-
-def examples(split: Split) -> Examples:
-    return torch.from_numpy(split.images()), torch.from_numpy(split.labels)
 
 
 def train_run(job: Job, run: Run, machine: Machine) -> Iterator[Progress]:
@@ -57,6 +55,7 @@ def train_run(job: Job, run: Run, machine: Machine) -> Iterator[Progress]:
             precision=machine.precision,
             threads=torch.get_num_threads(),
             code=code,
+            pretrained=None if state.history else _pretrained_digest(job),
         )
         write_sealed(run / files.SPEC, job.spec)
         write_sealed(run / files.ATTEMPTS, Attempts(attempts=(*earlier, attempt)))
@@ -78,7 +77,12 @@ def train_run(job: Job, run: Run, machine: Machine) -> Iterator[Progress]:
                 progress = Progress(step=step, steps=steps, seconds_per_step=pace)
                 write_sealed(run / files.PROGRESS, progress)
                 yield progress
-        _complete(job, run, state, dataset, steps)
+        _complete(job, run, state, dataset, per_epoch * len(state.history))
+
+
+def _pretrained_digest(job: Job) -> str | None:
+    entry, size = job.study.models[job.arch], job.spec.recipe.image_size
+    return weights_digest(read_weights(entry.model, entry.weights, size)) if entry.weights else None
 
 
 def _write_history(run: Run, state: State) -> str:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import sys
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -55,6 +55,11 @@ class Machine:
 
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return peak / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def repeatable(wanted: bool) -> AbstractContextManager[Any]:
+    """Keeps cuDNN to its deterministic kernels. A CPU's always are."""
+    return torch.backends.cudnn.flags(enabled=True, deterministic=True) if wanted else nullcontext()
 
 
 def devices() -> list[str]:

@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from cnnvit.data.augment import channel_statistics, crop_and_flip, draw_views, normalise
+from cnnvit.data.distort import distort, draw_distortions
 from cnnvit.errors import Refusal
+from cnnvit.metrics import macro_f1
 from cnnvit.study.schema import Recipe
-from cnnvit.training.device import Machine
+from cnnvit.training.device import Machine, repeatable
+from cnnvit.training.examples import Examples, Images
 from cnnvit.training.fast import accelerated, place
-
-Examples = tuple[Tensor, Tensor]  # uint8 (count, size, size, 3) images, and their labels
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,9 @@ class State:
 
     @property
     def best_epoch(self) -> int:
-        """The highest validation top-1; `max` keeps the earliest of equals."""
-        return int(max(self.history, key=lambda row: row["val_top1"])["epoch"])
+        """By validation top-1, then macro F1 if recorded, then the earliest; 0 at the start."""
+        scores = [(row["val_top1"], row.get("val_macro_f1", 0)) for row in self.history]
+        return 1 + scores.index(max(scores)) if scores else 0
 
 
 def seed_epoch(seed: int, epoch: int) -> None:
@@ -74,25 +76,28 @@ def fit(
 ) -> Iterator[tuple[int, bool]]:
     """Trains the epochs that are left. Yields the steps done, and whether an epoch just ended."""
     model, optimiser, scaler, device = state.model, state.optimiser, state.scaler, machine.device
-    images, labels = (part.to(device) for part in train)
+    images, labels = train[0].to(device), train[1].to(device)
     statistics = channel_statistics(recipe, device, machine.dtype)
     sizes = batch_sizes(len(labels), recipe.batch_size)
     steps, step = recipe.epochs * len(sizes), len(state.history) * len(sizes)
     forward = torch.compile(model, mode="reduce-overhead") if machine.compiled else model
 
-    with accelerated(model, machine):
-        for epoch in range(len(state.history) + 1, recipe.epochs + 1):
+    with accelerated(model, machine), repeatable(recipe.deterministic):
+        while (epoch := len(state.history) + 1) <= recipe.last_epoch(state.best_epoch):
             started = time.perf_counter()
             seed_epoch(seed, epoch)
             order = torch.randperm(len(labels)).to(device)
             views = draw_views(len(labels), recipe).to(device)
+            distortions = draw_distortions(len(labels), recipe).to(machine.dtype).to(device)
             loss_sum = torch.zeros((), device=device, dtype=machine.dtype)
             model.train()
-            for batch, view in zip(order.split(sizes), views.split(sizes), strict=True):
+            batches = (drawn.split(sizes) for drawn in (order, views, distortions))
+            for batch, view, distortion in zip(*batches, strict=True):
                 optimiser.param_groups[0]["lr"] = lr = learning_rate(step, steps, recipe)
-                x = normalise(crop_and_flip(images[batch], view, recipe.crop_padding), statistics)
+                x = crop_and_flip(images[batch], view, recipe.crop_padding)
+                x, y = normalise(distort(x, distortion, recipe, step), statistics), labels[batch]
                 with machine.autocast():
-                    loss = cross_entropy(forward(x), labels[batch])
+                    loss = cross_entropy(forward(x), y, label_smoothing=recipe.label_smoothing)
                 scaler.scale(loss).backward()
                 scaler.unscale_(optimiser)
                 nn.utils.clip_grad_norm_(model.parameters(), recipe.clip_norm)
@@ -123,6 +128,9 @@ def fit(
                     "train_seconds": seconds,
                 }
             )
+            if recipe.tie_break == "macro_f1":
+                score = macro_f1(validation[1].numpy(), logits.argmax(1).numpy())
+                state.history[-1]["val_macro_f1"] = score
             if state.best_epoch == epoch:
                 for name, value in model.state_dict().items():
                     state.best[name] = value.cpu().clone(memory_format=torch.contiguous_format)
@@ -131,7 +139,7 @@ def fit(
 
 @torch.no_grad()
 def predict(
-    model: nn.Module, images: Tensor, recipe: Recipe, machine: Machine, batch_size: int
+    model: nn.Module, images: Images, recipe: Recipe, machine: Machine, batch_size: int
 ) -> Tensor:
     """(count, size, size, 3) images, uint8 or 0-1 -> (count, classes) logits on the CPU."""
     model.eval()

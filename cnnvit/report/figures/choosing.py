@@ -2,6 +2,7 @@
 
 import pandas as pd
 import seaborn as sns
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -38,14 +39,31 @@ def score_parts(components: pd.DataFrame) -> Figure:
 def frontiers(costs: pd.DataFrame, accuracy: pd.Series, undominated: pd.DataFrame) -> Figure:
     """A panel for each column of `costs`. A line joins the models that none beats in that panel."""
     figure, axes = panels(len(costs.columns), 2.5, sharey=True)
-    style = looks(costs.index)
     for axis, name in zip(axes, costs, strict=True):
-        front = costs[name][undominated[name]].sort_values()
-        axis.step(front, accuracy[front.index], where="post", color=GREY, linewidth=1)
-        for label, look in style.items():
-            axis.plot(costs.at[label, name], accuracy[label], markersize=7, **look)
-        axis.set(xlabel=name, xlim=(0, 1.15 * costs[name].max()))
-        axis.margins(y=0.15)
+        _frontier(axis, costs[name], accuracy, undominated[name])
+    return _labelled(figure, axes, accuracy)
+
+
+def frontiers_by_data(tables: dict[str, pd.DataFrame], cost: str, accuracy: str) -> Figure:
+    """A panel for each table. Its column Pareto marks the models that none beats."""
+    figure, axes = panels(len(tables), 2.8)
+    for axis, (title, table) in zip(axes, tables.items(), strict=True):
+        _frontier(axis, table[cost], table[accuracy], table["Pareto"])
+        axis.set_title(short(title))
+    return _labelled(figure, axes, table[accuracy])
+
+
+def _frontier(axis: Axes, cost: pd.Series, accuracy: pd.Series, undominated: pd.Series) -> None:
+    front = cost[undominated].sort_values()
+    axis.step(front, accuracy[front.index], where="post", color=GREY, linewidth=1)
+    for label, look in looks(cost.index).items():
+        axis.plot(cost[label], accuracy[label], markersize=7, **look)
+    axis.set(xlabel=cost.name, xlim=(0, 1.15 * cost.max()))
+    axis.margins(y=0.15)
+
+
+def _labelled(figure: Figure, axes: list[Axes], accuracy: pd.Series) -> Figure:
     axes[0].set_ylabel(str(accuracy.name))
+    style = looks(accuracy.index)
     legend(figure, {label: {**look, "linestyle": "none"} for label, look in style.items()})
     return figure

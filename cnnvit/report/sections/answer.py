@@ -16,11 +16,12 @@ def answer(findings: Findings) -> Iterator[Block]:
     study, name = evidence.study, evidence.dataset.name
     if study.note:
         yield Prose(study.note, "note")
-    if len(study.data) == 1 and is_other_data(study, [evidence.dataset]):
-        yield Prose(f"Run on {name}, in place of the study's own {study.data[0]}.", "note")
+    if name not in study.data and is_other_data(study, [evidence.dataset]):
+        yield Prose(f"Run on {name}, in place of the study's own {listing(study.data)}.", "note")
     yield Prose(" ".join(_verdict(findings)), "answer")
+    epochs = f"{'at most ' * bool(study.recipe.patience)}{counted(study.recipe.epochs, 'epoch')}"
     yield Prose(
-        f"On {TITLES.get(name, name)}, after {counted(study.recipe.epochs, 'epoch')}, over "
+        f"On {TITLES.get(name, name)}, after {epochs}, over "
         f"{counted(len(study.seeds), 'seed')} and {evidence.data.counts['test']:,} test images:"
     )
     for measure in HEADLINES:

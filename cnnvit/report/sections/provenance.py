@@ -20,8 +20,16 @@ def provenance(findings: Findings) -> Iterator[Block]:
     )
     if data.broken:
         yield Prose(f"Left out, as unreadable: {listing(data.broken)}.", "note")
-    settings = ", ".join(f"{key} {value}" for key, value in recipe.model_dump(mode="json").items())
+    keys = recipe.model_dump(mode="json", exclude_none=True)
+    settings = ", ".join(f"{key} {value}".replace("'", "") for key, value in keys.items())
     yield Prose(f"Recipe: AdamW with linear warm-up and cosine decay; {settings}.")
+    for arch, records in evidence.records.items():
+        if weights := records[0].job.spec.weights:
+            found = {a.pretrained for r in records for a in r.completion.attempts if a.pretrained}
+            yield Prose(
+                f"{evidence.label(arch)} started from the weights {weights[:40]} (tensor digest "
+                f"{listing(digest[:12] for digest in sorted(found))}), with a new head."
+            )
     for note in evidence.notes:
         yield Prose(note, "note")
     for record in evidence.all_records:

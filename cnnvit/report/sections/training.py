@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pandas as pd
 
 from cnnvit.analysis.findings import Findings
 from cnnvit.report.blocks import Block, Plot, Table
 from cnnvit.report.figures.training import learning_curves
-from cnnvit.report.words import listing
+from cnnvit.report.words import MIB_A_PARAMETER, listing
 
 
 def budgets(findings: Findings) -> Iterator[Block]:
@@ -21,10 +22,12 @@ def budgets(findings: Findings) -> Iterator[Block]:
         columns=["params", "macs"],
     )
     excess = 100 * (costs / costs.min() - 1)
-    examples = evidence.data.counts["train"] * study.recipe.epochs
+    epochs = [np.mean([len(run.history) for run in runs]) for runs in evidence.records.values()]
+    examples = evidence.data.counts["train"] * np.array(epochs)
     table = {
         "Model": evidence.names,
         "Parameters": costs["params"],
+        "MiB in fp32": costs["params"] * MIB_A_PARAMETER,
         "Over the fewest (%)": excess["params"],
         "MACs": costs["macs"],
         "Over the least (%)": excess["macs"],
@@ -35,9 +38,9 @@ def budgets(findings: Findings) -> Iterator[Block]:
     )
     caption = (
         f"MACs are for one {study.recipe.image_size}-pixel image. Training FLOPs are 6 × MACs × "
-        f"{examples:,} examples. {matched or 'The study declares no matched budget.'}"
+        f"the examples seen. {matched or 'The study declares no matched budget.'}"
     )
-    formats = dict(zip(list(table)[1:], (",", ".2f", ",", ".2f", ",.1f"), strict=True))
+    formats = dict(zip(list(table)[1:], (",", ".2f", ".2f", ",", ".2f", ",.1f"), strict=True))
     yield Table("budgets", caption, pd.DataFrame(table), formats)
 
 

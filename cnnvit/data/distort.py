@@ -1,0 +1,99 @@
+"""Random resized crops and colour jitter, a batch at a time. They compute what torchvision's do."""
+
+import math
+from itertools import permutations
+
+import torch
+from torch import Tensor
+
+from cnnvit.study.schema import Jitter, Recipe, ResizedCrop
+
+ATTEMPTS = 10
+ORDERS = tuple(permutations(range(4)))
+
+
+def draw_distortions(count: int, recipe: Recipe) -> Tensor:
+    """(count, 8): top, left, height, width; then brightness, contrast, saturation, hue.
+
+    What the recipe does not ask for draws no random number.
+    """
+    drawn = torch.zeros(count, 8, dtype=torch.float64)
+    if recipe.resized_crop:
+        drawn[:, :4] = _draw_boxes(count, recipe.image_size, recipe.resized_crop)
+    if recipe.jitter:
+        drawn[:, 4:] = _draw_colours(count, recipe.jitter)
+    return drawn
+
+
+def _uniform(shape: tuple[int, ...], low: float, high: float) -> Tensor:
+    return torch.empty(shape, dtype=torch.float64).uniform_(low, high)
+
+
+def _draw_boxes(count: int, size: int, crop: ResizedCrop) -> Tensor:
+    """The first of ten boxes that fits, or else the whole image."""
+    area = size**2 * _uniform((count, ATTEMPTS), *crop.scale)
+    ratio = _uniform((count, ATTEMPTS), *map(math.log, crop.ratio)).exp()
+    sides = torch.stack([area / ratio, area * ratio], dim=2).sqrt().round()
+    sides = torch.cat([sides, sides.new_full((count, 1, 2), size)], dim=1)
+    first = ((sides >= 1) & (sides <= size)).all(dim=2).byte().argmax(dim=1)
+    sides = sides[torch.arange(count), first]
+    return torch.cat([(_uniform((count, 2), 0, 1) * (size - sides + 1)).floor(), sides], dim=1)
+
+
+def _draw_colours(count: int, jitter: Jitter) -> Tensor:
+    reach = [jitter.brightness, jitter.contrast, jitter.saturation, jitter.hue]
+    changes = _uniform((count, 4), -1, 1) * torch.tensor(reach, dtype=torch.float64)
+    return changes + torch.tensor([1, 1, 1, 0])
+
+
+def distort(images: Tensor, drawn: Tensor, recipe: Recipe, step: int) -> Tensor:
+    """(batch, size, size, 3) uint8 -> the same shape, 0-1 in `drawn`'s type if anything changes.
+
+    The four colour changes come in an order that follows the step, the same for a whole batch.
+    """
+    if not (recipe.resized_crop or recipe.jitter):
+        return images
+    x = images.permute(0, 3, 1, 2).contiguous().to(drawn.dtype) / 255
+    if recipe.resized_crop:
+        rows, columns = (_bicubic(drawn[:, i], drawn[:, i + 2], x.shape[-1]) for i in (0, 1))
+        x = (rows[:, None] @ x @ columns[:, None].mT).clamp_(0, 1)
+    if recipe.jitter:
+        for change in ORDERS[step % len(ORDERS)]:
+            x = COLOUR_CHANGES[change](x, drawn[:, 4 + change, None, None, None]).clamp_(0, 1)
+    return x.permute(0, 2, 3, 1).contiguous()
+
+
+def _bicubic(start: Tensor, length: Tensor, size: int) -> Tensor:
+    """(batch, size, size) matrices that stretch `length` pixels from `start` over `size`."""
+    start, length = start[:, None, None], length[:, None, None]
+    places = torch.arange(size, device=start.device, dtype=start.dtype)
+    d = (start + (places[:, None] + 0.5) * length / size - 0.5 - places).abs()
+    keys = torch.where(d < 1, (1.5 * d - 2.5) * d * d + 1, ((2.5 - 0.5 * d) * d - 4) * d + 2)
+    weights = keys * ((d < 2) & (places >= start) & (places < start + length))
+    return weights / weights.sum(dim=2, keepdim=True)
+
+
+def _grey(x: Tensor) -> Tensor:
+    return 0.2989 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]
+
+
+def _contrast(x: Tensor, factor: Tensor) -> Tensor:
+    return torch.lerp(_grey(x).mean(dim=(2, 3), keepdim=True), x, factor)
+
+
+def _saturation(x: Tensor, factor: Tensor) -> Tensor:
+    return torch.lerp(_grey(x), x, factor)
+
+
+def _hue(x: Tensor, turns: Tensor) -> Tensor:
+    """Moves each pixel round the colour hexagon; its largest and smallest channel values stay."""
+    red, green, blue = x.split(1, dim=1)
+    most = x.amax(dim=1, keepdim=True)
+    chroma = most - x.amin(dim=1, keepdim=True)
+    side = torch.where(green == most, blue - red + 2 * chroma, red - green + 4 * chroma)
+    sixths = torch.where(red == most, green - blue, side) / chroma.clamp(min=1e-12) + 6 * turns
+    k = torch.cat([sixths + 5, sixths + 3, sixths + 1], dim=1) % 6
+    return most - chroma * torch.minimum(k, 4 - k).clamp_(0, 1)
+
+
+COLOUR_CHANGES = (torch.mul, _contrast, _saturation, _hue)

@@ -1,0 +1,38 @@
+"""A split's images for the loop: in memory if they are few, else read a batch at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from cnnvit.data.dataset import Split
+
+RESIDENT_BYTES = 2**29
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """Answers the three calls that the loop makes of a tensor of images."""
+
+    stored: Split
+    device: torch.device | str = "cpu"
+
+    def to(self, device: torch.device) -> "Streamed":
+        return replace(self, device=device)
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        return torch.from_numpy(self.stored[rows.cpu().numpy()].images()).to(self.device)
+
+    def split(self, batch_size: int) -> Iterator[Tensor]:
+        return map(self.__getitem__, torch.arange(len(self.stored)).split(batch_size))
+
+
+Images = Tensor | Streamed  # uint8, (count, size, size, 3)
+Examples = tuple[Images, Tensor]  # with their labels
+
+
+def examples(split: Split) -> Examples:
+    few = len(split) * 3 * split.size**2 <= RESIDENT_BYTES
+    images = torch.from_numpy(split.images()) if few else Streamed(split)
+    return images, torch.from_numpy(split.labels)

@@ -1,0 +1,27 @@
+# `lightweight` reduced until it fits 2 CPU cores: about an hour with bf16. Its two subsets are not
+# shipped: to train it, give your own with --data, once for each. It needs the timm extra.
+extends: lightweight
+title: Seven lightweight CNNs, reduced
+note: >-
+  Reduced, and not comparable with the published table: 64 pixels in place of 224, 5 epochs in place
+  of 20, subsets of 10,000 training images, and random initial weights for all but one model. The
+  subsets are of CIFAR-10 (Alex Krizhevsky, Vinod Nair, Geoffrey Hinton and the students who labelled
+  it) and of Tiny ImageNet (Stanford's CS231n, from ImageNet and its labellers). Tiny ImageNet comes
+  from ImageNet, which flatters pretraining.
+data: [../data/cifar10-subset, ../data/tiny-imagenet-subset.zip]
+models:
+  squeezenet: {weights: null}
+  shufflenet: {weights: null}
+  mobilenet-v3: {weights: null}
+  mobilenet-v2: {weights: null}
+  efficientnet-b0: {weights: null}
+  resnet18: {weights: null}
+  efficientnet-v2: {weights: null}
+  mobilenet-v3-scratch: null
+  efficientnet-b0-scratch: null
+  resnet18-pretrained:
+    model: "torchvision:resnet18"
+    weights: "timm:resnet18.a1_in1k"
+    label: ResNet18 pretrained
+recipe: {epochs: 5, image_size: 64}
+evaluation: {robustness_images: 1000, corruptions: false, target_accuracy: 0.8}

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+from helpers import ROOT
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ruamel.yaml import YAML
+
+import cnnvit
+from cnnvit.cli import main
+from cnnvit.errors import Refusal
+from cnnvit.models.budget import check_budget
+from cnnvit.models.cost import count_params
+from cnnvit.models.search import search
+from cnnvit.records.store import Store
+from cnnvit.study.load import load_study
+
+SMALL = {"width": 16, "depth": 2, "heads": 4, "mlp_width": 32}
+
+
+def transformer(point):
+    """Costs by a hand formula, for 65 tokens and 4 heads."""
+    width, depth, hidden = point
+    weights = depth * (4 * width**2 + 2 * width * hidden)
+    return None if width % 4 else (weights + 214 * width, 65 * (weights + depth * 130 * width))
+
+
+@settings(max_examples=25)
+@given(st.tuples(st.integers(12, 100), st.integers(2, 16), st.integers(64, 1024)))
+def test_a_target_that_can_be_met_is_met(secret):
+    target = transformer((4 * secret[0], *secret[1:]))
+    point, costs = search(transformer, (128, 7, 256), np.array([target], float), 0.01, 60)
+    assert costs == transformer(point)
+    assert all(max(pair) <= 1.01 * min(pair) for pair in zip(costs, target, strict=True))
+
+
+def test_a_list_of_widths_is_matched_to_another_model():
+    rival = cnnvit.build_model("cnn", 10, widths=[13, 20, 31], depths=[1, 2, 1])
+    args = {"widths": [8, 16], "depths": [2, 2]}
+    match = cnnvit.match_budget("cnn", "widths", rival, 10, args=args, tolerance=0.03)
+    built = cnnvit.build_model("cnn", 10, **match.args)
+    assert match.matched and match.args["depths"] == [2, 2]
+    assert count_params(built) == match.params == pytest.approx(count_params(rival), rel=0.03)
+    assert cnnvit.count_macs(built) == pytest.approx(cnnvit.count_macs(rival), rel=0.03)
+
+
+def test_the_nearest_is_shown_when_nothing_matches():
+    sizes = {
+        depth: count_params(cnnvit.build_model("vit", 10, **SMALL | {"depth": depth}))
+        for depth in (4, 5)
+    }
+    wanted = round(0.7 * sizes[4] + 0.3 * sizes[5])
+    match = cnnvit.match_budget("vit", ["depth"], (wanted, None), 10, args=SMALL)
+    assert (match.matched, match.args["depth"]) == (False, 4)
+    assert match.gap == pytest.approx(wanted / sizes[4] - 1)
+
+
+@pytest.mark.parametrize(
+    ("free", "target", "told"),
+    [
+        ("widht", (9, 9), "Did you mean 'width'"),
+        ("dropout", (9, 9), "only positive whole numbers"),
+        ([], (9, 9), "Name the arguments"),
+        ("width", (None, None), "The target must be"),
+    ],
+)
+def test_a_wrong_question_is_refused(free, target, told):
+    with pytest.raises(Refusal, match=told):
+        cnnvit.match_budget("vit", free, target, 10)
+
+
+def test_the_command_prints_a_line_that_passes_the_budget_check(tmp_path, capsys):
+    head = "extends: paper\nmodels:\n  third:\n    model: vit\n"
+    (path := tmp_path / "three.yaml").write_text(f"{head}    args: {{depth: 4}}")
+    assert main(["match", str(path), "third", "width", "mlp_width"]) == 0
+    line = capsys.readouterr().out.splitlines()[-1]
+    assert YAML(typ="safe").load(line)["args"]["depth"] == 4
+    path.write_text(f"{head}  {line}")
+    assert len(check_budget(load_study(path), 100)) == 3
+
+
+def test_the_example_is_matched_and_only_its_own_model_is_left_to_train(tmp_path):
+    study, store = load_study(ROOT / "examples/mixer/with-mixer.yaml"), Store(tmp_path)
+    assert check_budget(study, 100)["macs_gap"].max() < 0.01
+    assert {job.arch for job in store.jobs(study) if not store.published(job)} == {"mixer"}
