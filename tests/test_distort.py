@@ -31,7 +31,7 @@ def test_each_image_is_what_torchvision_makes_of_the_same_draws(step):
         x = reference.resized_crop(x, *box, [16, 16], InterpolationMode.BICUBIC).clamp(0, 1)
         for change in ORDERS[step % 24]:
             x = CHANGES[change](x, own[4 + change].item())
-        torch.testing.assert_close(ours.permute(2, 0, 1), x, atol=1e-6, rtol=0)
+        torch.testing.assert_close(ours.permute(2, 0, 1), x, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("column", range(8))

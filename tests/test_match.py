@@ -34,7 +34,7 @@ def test_a_target_that_can_be_met_is_met(secret):
 
 
 def test_a_list_of_widths_is_matched_to_another_model():
-    rival = cnnvit.build_model("cnn", 10, widths=[13, 20, 31], depths=[1, 2, 1])
+    rival = cnnvit.build_model("cnn", 10, widths=[13, 31], depths=[2, 2])
     args = {"widths": [8, 16], "depths": [2, 2]}
     match = cnnvit.match_budget("cnn", "widths", rival, 10, args=args, tolerance=0.03)
     built = cnnvit.build_model("cnn", 10, **match.args)

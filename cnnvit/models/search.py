@@ -15,9 +15,11 @@ Point = tuple[int, ...]
 Costs = tuple[int, int]
 Measure = Callable[[Point], Costs | None]  # None where the numbers make no model
 
-ROUNDS = 60
-DRAWS = 4000
-TRIES_A_ROUND = 6
+ROUNDS = 100
+DRAWS = 500
+# Parameters and MACs rise almost together, so meeting both can ask for a leap. Damping holds it back.
+DAMPINGS = (1e-5, 1e-3, 1e-2, 1e-1)
+TRIES = 2  # for each damping in a round
 LONGEST_STEP = 64
 REACH = 16  # no number moves further than by this factor, so that no huge model is built
 
@@ -79,34 +81,36 @@ def _proposals(
                 slopes[place] = rise / np.log(moved[place] / here[place])
         miss = np.log(made[here])[aimed] - goal
         spread = min(0.5, 0.05 * (1 + number))  # near the user's own shape first
-        drawn = _draw(np.array(here), np.array(start), steps, slopes[:, aimed], miss, spread, rng)
-        fresh = [point for point in drawn if point not in seen][:TRIES_A_ROUND]
-        yield from fresh
+        for damping in DAMPINGS:
+            moves = rng.normal(0, spread * rng.random((DRAWS, 1)), (DRAWS, len(here))) * (steps > 0)
+            drawn = _settle(moves, here, start, steps, slopes[:, aimed], miss, damping)
+            yield from [point for point in drawn if point not in seen][:TRIES]
         here = min(sorted(made.keys() - visited), key=lambda p: gap(made[p], targets), default=here)
 
 
-def _draw(
-    here: Array,
-    start: Array,
+def _settle(
+    moves: Array,
+    here: Point,
+    start: Point,
     steps: Array,
     slopes: Array,
     miss: Array,
-    spread: float,
-    rng: np.random.Generator,
+    damping: float,
 ) -> list[Point]:
-    """Lattice points, those first whose costs the fit puts nearest to the goal.
+    """Random moves, in logarithms -> lattice points, those first that the fit puts on target.
 
     Coarse numbers, such as a depth, are rounded first, and the finer ones make up for that.
     """
-    moves = rng.normal(0, spread, (DRAWS, len(here))) * (steps > 0)
-    points, loose = np.tile(here, (DRAWS, 1)), steps > 0
+    points, loose = np.tile(here, (len(moves), 1)), steps > 0
     for place in np.argsort(-steps / here, kind="stable")[: loose.sum()]:
-        moves[:, loose] -= (miss + moves @ slopes) @ np.linalg.pinv(slopes[loose], rtol=1e-3)
+        own = slopes[loose]
+        inverse = np.linalg.solve(own.T @ own + damping * np.eye(len(miss)), own.T)
+        moves[:, loose] -= (miss + moves @ slopes) @ inverse
         wanted = here[place] * np.exp(moves[:, place].clip(-0.7, 0.7))
         wanted = wanted.clip(start[place] / REACH, start[place] * REACH)
         strides = np.rint((wanted - here[place]) / steps[place]).astype(int)
         points[:, place] += np.maximum(strides, -((here[place] - 1) // steps[place])) * steps[place]
         moves[:, place], loose[place] = np.log(points[:, place] / here[place]), False
     # The fit is worse far away, so a long move counts against a point.
-    error = np.abs(miss + moves @ slopes).max(axis=1) + 0.05 * (moves**2).sum(axis=1)
+    error = np.abs(miss + moves @ slopes).max(axis=1) + damping**0.5 * (moves**2).sum(axis=1)
     return list(dict.fromkeys(map(tuple, points[np.argsort(error, kind="stable")].tolist())))

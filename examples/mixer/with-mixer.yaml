@@ -6,4 +6,4 @@ models:
   mixer:
     model: "mixer.py:Mixer"
     label: Mixer
-    args: {width: 201, depth: 6, patch_mlp: 82, channel_mlp: 355}
+    args: {width: 190, depth: 6, patch_mlp: 88, channel_mlp: 374}
