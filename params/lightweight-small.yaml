@@ -24,4 +24,4 @@ models:
     weights: "timm:resnet18.a1_in1k"
     label: ResNet18 pretrained
 recipe: {epochs: 5, image_size: 64}
-evaluation: {robustness_images: 1000, corruptions: false, target_accuracy: 0.8}
+evaluation: {robustness_images: 200, target_accuracy: 0.8}

@@ -17,7 +17,7 @@ Measure = Callable[[Point], Costs | None]  # None where the numbers make no mode
 
 ROUNDS = 100
 DRAWS = 500
-# Parameters and MACs rise almost together, so meeting both can ask for a leap. Damping holds it back.
+# Parameters and MACs rise almost together, so meeting both can ask for a leap. These hold it back.
 DAMPINGS = (1e-5, 1e-3, 1e-2, 1e-1)
 TRIES = 2  # for each damping in a round
 LONGEST_STEP = 64
