@@ -51,12 +51,13 @@ def _parser() -> argparse.ArgumentParser:
         "report": "rebuild the report from stored records, without torch or the data",
         "status": "show which runs are done, running, interrupted or missing, and the time left",
         "match": "find arguments that give one model the others' parameters and MACs",
+        "export": "write a model as a folder that predicts and times without cnnvit or torch",
     }
-    run, report, status, match = (
+    run, report, status, match, export = (
         commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         for name, text in texts.items()
     )
-    for command in (run, report, status, match):
+    for command in (run, report, status, match, export):
         command.add_argument("study", type=_study, help="a name in params/, or a YAML file")
         command.add_argument("--runs", type=_path, metavar="DIR", help="default: runs/")
     for command in (run, report):
@@ -79,6 +80,25 @@ def _parser() -> argparse.ArgumentParser:
     match.add_argument("--to", metavar="ARCH", help="the model to match; default: all the others")
     match.add_argument("--params", type=_cost, metavar="N", help="or match this many parameters")
     match.add_argument("--macs", type=_cost, metavar="N", help="or this many MACs, or both")
+    report.add_argument(
+        "--timings",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="add another machine's timings, from an export's predict.py",
+    )
+    export.add_argument("--out", type=Path, metavar="DIR", required=True, help="a new folder")
+    export.add_argument("--arch", help="default: the selected model")
+    export.add_argument("--seed", type=int, help="default: the best on validation images")
+    export.add_argument("--dataset", metavar="NAME", help="if the study has several")
+    export.add_argument("--int8", action="store_true", help="the quantised file")
+    export.add_argument("--all", action="store_true", help="every run's files, to time elsewhere")
+    text = "label images with an exported model, with calibrated confidence"
+    predict = commands.add_parser("predict", help=text, description=text, allow_abbrev=False)
+    predict.add_argument("folder", type=Path, metavar="DIR", help="made by `cnnvit export`")
+    predict.add_argument("images", type=Path, nargs="+", metavar="IMAGE", help="or a folder")
+    predict.add_argument("--json", action="store_true", help="print the labels as JSON")
     text = "audit a data set: classes, counts, broken files and leaks between splits"
     data = commands.add_parser("data", help=text, description=text, allow_abbrev=False)
     data.add_argument("path", type=_path, help="class folders, a zip of them, or Parquet files")
@@ -103,6 +123,27 @@ def _match(options: argparse.Namespace) -> None:
     named = {name: getattr(options, name) for name in ("study", "arch", "data", "runs")}
     if not print_match(read_parameters(**named, free=" ".join(options.free)), options.to or costs):
         sys.exit(1)
+
+
+def _predict(options: argparse.Namespace) -> None:
+    from cnnvit.portable import predict
+
+    if status := predict(options.folder, options.images, options.json):
+        sys.exit(status)
+
+
+def _export(options: argparse.Namespace) -> None:
+    from cnnvit import places
+    from cnnvit.records.store import Store
+    from cnnvit.shipping.export import export_all, export_one
+    from cnnvit.study.load import load_study
+
+    out, which = options.out.expanduser().absolute(), (options.arch, options.seed, options.int8)
+    if options.all and (options.arch or options.seed is not None or options.int8):
+        raise Refusal("--all exports every model, seed and runtime: leave out the other choices.")
+    common = load_study(options.study), Store(places.runs(options.runs)), out, options.dataset
+    print(*(export_all(*common) if options.all else export_one(*common, *which)), sep="\n")
+    print(f"Folder: {out}")
 
 
 def _on_study(options: argparse.Namespace) -> None:
@@ -131,6 +172,11 @@ def _on_study(options: argparse.Namespace) -> None:
         if options.publish:
             check_publishable(study, list(sources))
         run_study(study, sources, store, options.jobs, options.retrain)
+    else:
+        from cnnvit.shipping.device_timings import take_timings
+
+        for path in options.timings:
+            view.console.print(f"Added the timings of {take_timings(study, store, path)}")
     view.console.print("Writing the report")
     answer, page = write_report(study, store, options.out, options.publish)
     view.console.print(f"\n{answer}\n\nReport: {page}")
@@ -140,7 +186,8 @@ def main(arguments: list[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
     try:
-        {"data": _audit, "match": _match}.get(options.command, _on_study)(options)
+        commands = {"data": _audit, "match": _match, "export": _export, "predict": _predict}
+        commands.get(options.command, _on_study)(options)
     except (Refusal, OSError) as error:
         print(f"cnnvit: {error}", file=sys.stderr)
         return 1

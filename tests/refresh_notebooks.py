@@ -15,7 +15,7 @@ from helpers import ROOT, TINY, complete_study
 from nbclient import NotebookClient
 
 REPLAYED = ("budget", "aggregate", "robustness", "gallery", "select", "explore")
-LIVE = ("train", "evaluate", "latency")
+LIVE = ("train", "evaluate", "export", "latency")
 
 
 def twin(name):
@@ -29,7 +29,8 @@ def twin(name):
 def leave_work(name, store, study):
     """Takes from a finished study whatever this notebook makes."""
     run = store.own(store.jobs(study)[0])
-    shutil.rmtree({"train": run.folder, "evaluate": run / "eval", "latency": run / "timing"}[name])
+    made = {"train": "", "evaluate": "eval", "export": "exports", "latency": "timing"}
+    shutil.rmtree(run / made[name])
 
 
 def refresh(name, scratch):

@@ -10,13 +10,11 @@ from cnnvit.analysis.collect import collect
 from cnnvit.analysis.findings import Findings
 from cnnvit.data import corruptions
 from cnnvit.data.dataset import open_dataset
-from cnnvit.deploy import latency
 from cnnvit.errors import Refusal
 from cnnvit.evaluation import conditions
 from cnnvit.evaluation.scorer import load_model, open_scorer
 from cnnvit.records.run import COMPLETE
 from cnnvit.study import stages
-from cnnvit.study.schema import Timing
 
 
 @pytest.fixture(scope="module")
@@ -135,16 +133,3 @@ def test_mistakes_agree_with_a_confusion_matrix(evidence):
     pairs = robustness.confused_pairs(evidence, "vit", "noise", 5)
     np.testing.assert_allclose(pairs["share"], np.sort(wrong.ravel())[:-6:-1])
     np.testing.assert_allclose(pairs["share"], wrong[pairs["label"], pairs["prediction"]])
-
-
-def test_timing_takes_turns_without_gradients_on_the_stated_threads():
-    calls = []
-
-    def model(name):
-        return lambda _: calls.append((name, torch.is_grad_enabled(), torch.get_num_threads()))
-
-    before, settings = torch.get_num_threads(), Timing(warmups=1, repeats=10, threads=2)
-    samples = latency.take_turns([model("a"), model("b")], torch.zeros(1), settings, cpu())
-    assert [len(kept) for kept in samples] == [10, 10]
-    assert calls == [(name, False, 2) for name in "aaabbb" * 5]
-    assert torch.get_num_threads() == before

@@ -74,11 +74,14 @@ def test_publish_then_add_a_model_and_only_it_trains(tmp_path, store, monkeypatc
     results = cnnvit.load_results("second")
     assert " ".join(results) == "arch dataset seed variant split condition metric value"
     assert set(results["arch"]) == {"cnn", "vit", "NA"}
-    assert set(results["variant"]) == {"base", "temperature", "bn-adapted", "bn-control"}
+    assert set(results["variant"]) == {
+        *("base", "temperature", "bn-adapted", "bn-control"),
+        *("onnx", "onnx-temperature", "int8", "int8-temperature"),
+    }
     old = cnnvit.load_results(first.name)
     pd.testing.assert_frame_equal(results.head(len(old)), old)
     local = project / "reports/local/second"
-    assert len(pd.read_csv(local / "timing.csv")) == 6
+    assert pd.read_csv(local / "timing.csv")["runtime"].value_counts()[["eager", "onnx"]].min() == 6
     assert list(local.glob("figures/gallery*.png"))
 
 

@@ -36,7 +36,7 @@ def test_whole_records_are_read_even_without_weights(study, store, run):
     (run / files.WEIGHTS).unlink()
     (evidence,) = collect(study, store)
     assert evidence.scores("cnn").shape == (2, 359)
-    assert (len(evidence.timings), evidence.notes) == (1, [])
+    assert (list(evidence.timed), evidence.notes) == (["cnn", "vit"], [])
 
 
 def test_every_missing_seed_is_listed(study, store, run):
@@ -88,7 +88,7 @@ def test_an_evaluation_of_other_weights(study, store, run):
 @pytest.mark.parametrize("damage", ["altered", "truncated", "removed"])
 @pytest.mark.parametrize(
     "pattern",
-    ["spec.json", "history.csv", "complete.json", "eval/noise*.json", "eval/fog*.parquet"],
+    ["spec.json", "history.csv", "complete.json", "eval/sweep*.json", "eval/fog*.parquet"],
 )
 def test_a_damaged_file_is_named(study, store, run, pattern, damage):
     (path,) = run.folder.glob(pattern)
@@ -101,8 +101,8 @@ def test_a_damaged_file_is_named(study, store, run, pattern, damage):
     assert damage == "removed" or "bad checksum" in told
 
 
-@pytest.mark.parametrize("pattern", ["best.safetensors", "timing/*.json"])
-def test_damaged_weights_or_timings_are_named(study, store, run, pattern):
+@pytest.mark.parametrize("pattern", ["best.safetensors", "timing/*eager.json", "exports/onnx.json"])
+def test_damaged_weights_timings_or_exports_are_named(study, store, run, pattern):
     (path,) = run.folder.glob(pattern)
     path.write_bytes(path.read_bytes()[:-9])
     refused(study, store, f"cnn seed 11: bad checksum: .*{path.name}.*[Dd]elete")
@@ -142,7 +142,8 @@ def test_other_hardware_costs_the_runtime_figures_only(study, store, run):
     other = attempt.hardware.model_copy(update={"cpu": "another"})
     attempts = (attempt.model_copy(update={"hardware": other}),)
     reseal(run / files.COMPLETE, Completion, attempts=attempts)
-    reseal(next(run.folder.glob("timing/*")), TimingRecord, hardware=other)
+    for path in run.folder.glob("timing/*"):
+        reseal(path, TimingRecord, hardware=other)
     (evidence,) = collect(study, store)
-    assert evidence.timings == [] and training_table(evidence) is None
+    assert not evidence.timed and training_table(evidence) is None
     assert "different hardware" in evidence.notes[0] and evidence.scores("cnn").any()

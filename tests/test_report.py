@@ -21,6 +21,7 @@ from cnnvit.report.sections import (
     answer,
     choice,
     confidence,
+    deployment,
     explore,
     mistakes,
     overview,
@@ -38,6 +39,7 @@ SECTIONS = (
     *(robustness.noise_sweep, robustness.corruptions, robustness.adaptation),
     *(mistakes.collapse, mistakes.coarse_groups, mistakes.confusions),
     *(choice.score, choice.flips, choice.acceptability, choice.pareto),
+    *(deployment.speeds, deployment.accuracies, deployment.verdicts),
     *(provenance.provenance, provenance.limits),
 )
 AWKWARD = ["<b>", "50%_a&b", "$x$", "=1+1", r"$\frac$", "[1]", "*a|b*", "_é", "#{~^}", "NA"]
@@ -70,8 +72,11 @@ def recast(evidence, models, seeds=2, classes=None, **selection):
         return replace(real, job=job, completion=real.completion.model_copy(update={"data": data}))
 
     records = {label: [record(label, seed) for seed in range(seeds)] for label in models}
-    timings = {k: [evidence.timings[0][a][s % 2] for s in range(seeds)] for k, a in models.items()}
-    return replace(evidence, study=study, records=records, timings=[timings])
+    timings = [
+        {k: [each[a][s % 2] for s in range(seeds)] for k, a in models.items() if a in each}
+        for each in evidence.timings
+    ]
+    return replace(evidence, study=study, records=records, timings=timings)
 
 
 def blocks(evidence, *sections):
@@ -117,9 +122,7 @@ def test_curves_show_the_stored_figures(evidence, made):
                 right[(sure * 15).astype(int).clip(0, 14) == int(x * 15)].mean()
             )
         latency = drawn(made, "runtime", 0)[place][:, 0]
-        np.testing.assert_allclose(
-            latency, [np.median(t.samples_ms) for t in evidence.timings[0][arch]]
-        )
+        np.testing.assert_allclose(latency, [np.median(t.samples_ms) for t in evidence.timed[arch]])
 
 
 def test_the_heat_map_has_each_family_and_severity_in_its_place(evidence, made):

@@ -7,7 +7,7 @@ import numpy as np
 from cnnvit.analysis.evidence import Evidence, Key, Record
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
-from cnnvit.records.formats import Code
+from cnnvit.records.formats import Code, ExportRecord
 from cnnvit.records.provenance import disagreements
 from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.records.store import Store
@@ -15,7 +15,7 @@ from cnnvit.records.timings import comparable_timings
 from cnnvit.records.verify import advice, differences, faults
 from cnnvit.study.identity import Job
 from cnnvit.study.schema import Study
-from cnnvit.study.stages import all_stages
+from cnnvit.study.stages import all_stages, export_stages
 
 Labels = dict[tuple[str, str], Array]
 
@@ -34,14 +34,7 @@ def collect(study: Study, store: Store) -> list[Evidence]:
         reasons += _different_splits(records) + _different_source(records)
         if reasons:
             continue
-        occasions = comparable_timings([store.find(job) for job in jobs], study.evaluation.timing)
-        timings = [
-            {
-                arch: [timing for job, timing in zip(jobs, one, strict=True) if job.arch == arch]
-                for arch in study.models
-            }
-            for one in occasions
-        ]
+        timings = comparable_timings([(job, store.find(job)) for job in jobs])
         by_arch = {arch: [r for r in records if r.job.arch == arch] for arch in study.models}
         found.append(Evidence(study, dataset, by_arch, labels, timings, _notes(records)))
     if reasons:
@@ -62,11 +55,17 @@ def _read(job: Job, store: Store, labels: Labels) -> Record:
         raise Refusal(
             f"{run.folder} lacks eval/{lacking[0]}.json{more}. `cnnvit run` evaluates it."
         )
+    exports: dict[str, ExportRecord] = {}
+    for runtime in job.study.evaluation.exports:  # a record without them still reports
+        if (export := run.export(runtime)) and run.is_scored(job.study, runtime):
+            exports[runtime] = export
+            stages += [] if export.failure else export_stages(job.study, runtime)
     scores: dict[Key, dict[str, Array]] = {}
-    temperature = 1.0
+    temperatures = {}
     for stage in stages:
         table, done = run.read_stage(stage, completion.checksums[WEIGHTS])
-        temperature = done.temperature or temperature
+        if done.temperature:
+            temperatures[stage.variant] = done.temperature
         keys = ["variant", "split", "condition"]
         arrays = {name: table[name].to_numpy() for name in table if name not in keys}
         for key, rows in table.groupby(keys, observed=True, sort=False).indices.items():
@@ -77,7 +76,9 @@ def _read(job: Job, store: Store, labels: Labels) -> Record:
             if "rank" in columns:
                 columns["correct"] = columns["rank"] == 1
             scores[key] = columns
-    return Record(job, completion, run.history(), dict(sorted(scores.items())), temperature)
+    return Record(
+        job, completion, run.history(), dict(sorted(scores.items())), temperatures, exports
+    )
 
 
 def _absence(job: Job, run: Run, store: Store) -> str:

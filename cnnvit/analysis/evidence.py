@@ -1,15 +1,17 @@
 """A study's runs on one data set, read and checked. Scores have one shape: (seeds, images)."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from cnnvit.metrics import Array
-from cnnvit.records.formats import Completion, DataRecord, TimingRecord
+from cnnvit.records.formats import Completion, DataRecord, ExportRecord
+from cnnvit.records.timings import Occasion, setting
 from cnnvit.study.datasets import DataName
 from cnnvit.study.identity import Job
-from cnnvit.study.schema import Study
+from cnnvit.study.schema import EXPORTS, Study
 from cnnvit.study.stages import SEVERITIES, all_stages, family_condition
 
 Key = tuple[str, str, str]  # variant, split, condition
@@ -21,7 +23,8 @@ class Record:
     completion: Completion
     history: pd.DataFrame
     scores: dict[Key, dict[str, Array]]  # per-image columns; always `correct`
-    temperature: float
+    temperatures: dict[str, float]  # by variant
+    exports: dict[str, ExportRecord]  # by runtime
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Evidence:
     dataset: DataName
     records: dict[str, list[Record]]  # by arch, in the study's order
     labels: dict[tuple[str, str], Array]  # by split and condition
-    timings: list[dict[str, list[TimingRecord]]]  # for each occasion, newest first: by arch
+    timings: list[Occasion]  # newest first
     notes: list[str]
 
     @property
@@ -69,12 +72,37 @@ class Evidence:
     def families(self, split: str = "test") -> list[str]:
         return [s.family for s in all_stages(self.study) if s.family and s.split == split]
 
-    def corruption_scores(self, arch: str, split: str = "test") -> Array:
+    def corruption_scores(self, arch: str, split: str = "test", variant: str = "base") -> Array:
         """Each image's correctness, averaged over every family and severity."""
         cells = [family_condition(f, level) for f in self.families(split) for level in SEVERITIES]
-        total = sum(self.scores(arch, "correct", cell, split).astype(np.int32) for cell in cells)
+        total = sum(self.scores(arch, "correct", c, split, variant).astype(int) for c in cells)
         return np.asarray(total) / len(cells)
 
+    def unavailable(self, runtime: str) -> dict[str, str]:
+        """The models that cannot be had in this runtime, for one seed or more, and why."""
+        reasons = {}
+        for record in reversed(self.all_records if runtime in EXPORTS else []):
+            if not (export := record.exports.get(runtime)):
+                reasons[record.job.arch] = "it has not been exported"
+            elif export.failure:
+                reasons[record.job.arch] = f"with seed {record.job.seed}, {export.failure}"
+        return reasons
+
+    @cached_property
+    def timed(self) -> Occasion:
+        """The timings in the selection's runtime and on its hardware; empty if there are none.
+
+        Unless hardware is named, it is the machine that ran the study last.
+        """
+        rule = self.study.selection
+        found = [each for each in self.timings if setting(each).runtime == rule.runtime]
+        if rule.hardware:
+            named = {str(setting(each).hardware).casefold(): each for each in reversed(found)}
+            wanted = rule.hardware.casefold()
+            found = [each for name, each in named.items() if wanted in name]
+            return named.get(wanted) or (found[0] if len(found) == 1 else {})
+        return min(found, key=lambda each: setting(each).imported, default={})
+
     def latency_ms(self, arch: str, percentile: float = 50) -> Array:
-        """The percentile within each run, on the newest occasion."""
-        return np.array([np.percentile(t.samples_ms, percentile) for t in self.timings[0][arch]])
+        """The percentile within each run."""
+        return np.array([np.percentile(t.samples_ms, percentile) for t in self.timed[arch]])

@@ -1,7 +1,7 @@
 """The headline figures of one data set: the choice, and each difference with its interval."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import combinations
 
@@ -20,9 +20,10 @@ from cnnvit.analysis.intervals import (
     resampled_sample,
     seeds_needed,
 )
-from cnnvit.analysis.results import results_table
+from cnnvit.analysis.results import TIMING_COLUMNS, results_table, timing_figures
 from cnnvit.analysis.selection import FIGURE, Choice, select
 from cnnvit.metrics import Array
+from cnnvit.study.schema import EXPORTS
 
 RESAMPLES = 200
 LOWER_IS_BETTER = ("ece", "nll", "brier", "latency_ms")
@@ -96,24 +97,49 @@ class Findings:
         table = rows.pivot(index="seed", columns="arch", values="value")[self.evidence.archs]
         return table.loc[list(self.evidence.study.seeds)].rename(columns=self.evidence.label)
 
-    def _resampled(self, arch: str, split: str) -> dict[str, Array]:
+    def under(self, runtime: str, hardware: str) -> "Findings":
+        """The same runs, with the choice made in another runtime or on other hardware."""
+        study = self.evidence.study
+        rule = study.selection.model_copy(update={"runtime": runtime, "hardware": hardware})
+        return Findings(replace(self.evidence, study=study.model_copy(update={"selection": rule})))
+
+    @cached_property
+    def unavailable(self) -> dict[str, str]:
+        return self.evidence.unavailable(self.evidence.study.selection.runtime)
+
+    def _figures(self, arch: str) -> dict[str, Array]:
         """The selector's figures, each (seeds, 1 + resamples), on the same resampled images."""
-        evidence = self.evidence
-        scores = {c: evidence.scores(arch, "correct", c, split) for c in ("clean", "noise")}
-        if evidence.families(split):
-            scores["corruption"] = evidence.corruption_scores(arch, split)
+        evidence, rule = self.evidence, self.evidence.study.selection
+        split, exported = rule.split, rule.runtime in EXPORTS
+        variant = rule.runtime if exported and arch not in self.unavailable else "base"
+        scores = {
+            c: evidence.scores(arch, "correct", c, split, variant) for c in ("clean", "noise")
+        }
+        if evidence.families(split) and (rule.weights.corruption or not exported):
+            scores["corruption"] = evidence.corruption_scores(arch, split, variant)
         figures = {name: cells @ _resamples(cells.shape[1]).T for name, cells in scores.items()}
-        confidence = evidence.scores(arch, "confidence", "clean", split).astype(np.float64)
-        figures["ece"] = np.stack(list(map(_resampled_ece, confidence, scores["clean"])))
+        figures["ece"] = self._ece(arch, split, variant)
+        labels, classes = evidence.labels[split, "clean"], evidence.dataset.classes
+        recall = [metrics.class_accuracy(labels, run, classes) for run in scores["clean"]]
+        fixed = pd.DataFrame({"worst_recall": np.nanmin(recall, axis=1)})
+        fixed["params"] = evidence.records[arch][0].completion.params
+        if evidence.timed:
+            timings = pd.DataFrame(map(timing_figures, evidence.timed.get(arch, [])))
+            timings = timings.reindex(columns=list(TIMING_COLUMNS))
+            fixed = fixed.join(timings.rename(columns={"p50_ms": "latency_ms"}))
         ones = np.ones_like(figures["ece"])
-        if evidence.timings:
-            figures["latency_ms"] = ones * evidence.latency_ms(arch)[:, None]
-        return {**figures, "params": ones * evidence.records[arch][0].completion.params}
+        return figures | {name: ones * fixed[[name]].to_numpy(float) for name in fixed}
+
+    def _ece(self, arch: str, split: str = "test", variant: str = "base") -> Array:
+        confidence, correct = (
+            self.evidence.scores(arch, column, "clean", split, variant)
+            for column in ("confidence", "correct")
+        )
+        return np.stack(list(map(_resampled_ece, confidence.astype(np.float64), correct)))
 
     @cached_property
     def _selection_figures(self) -> dict[str, dict[str, Array]]:
-        split = self.evidence.study.selection.split
-        return {arch: self._resampled(arch, split) for arch in self.evidence.archs}
+        return {arch: self._figures(arch) for arch in self.evidence.archs}
 
     @cached_property
     def runs(self) -> pd.DataFrame:
@@ -134,7 +160,7 @@ class Findings:
 
     @cached_property
     def choice(self) -> Choice:
-        return select(self.figures, self.evidence.study.selection)
+        return select(self.figures, self.evidence.study.selection, self.unavailable)
 
     def _score_sample(self, arch: str) -> Sample:
         """Each run's score, with each utility taken as a line through the model's mean."""
@@ -151,23 +177,28 @@ class Findings:
     def comparisons(self) -> list[Comparison]:
         """The primary comparisons, on test images; the score is on the selection split."""
         evidence = self.evidence
-        resampled = {arch: self._resampled(arch, "test") for arch in evidence.archs}
         measures: dict[str, Callable[[str], Sample]] = {
             "clean": lambda arch: per_image_sample(evidence.scores(arch)),
             "noise": lambda arch: per_image_sample(evidence.scores(arch, condition="noise")),
             "corruption": lambda arch: per_image_sample(evidence.corruption_scores(arch)),
-            "ece": lambda arch: resampled_sample(resampled[arch]["ece"]),
+            "ece": lambda arch: resampled_sample(self._ece(arch)),
             "nll": lambda arch: per_image_sample(evidence.scores(arch, "nll")),
             "brier": lambda arch: per_image_sample(evidence.scores(arch, "brier")),
-            "latency_ms": lambda arch: resampled_sample(resampled[arch]["latency_ms"]),
         }
         if not evidence.families():
             del measures["corruption"]
-        if not evidence.timings or len(evidence.study.seeds) == 1:  # no spread to judge it by
-            del measures["latency_ms"]
         samples = {name: {a: of(a) for a in evidence.archs} for name, of in measures.items()}
+        if evidence.timed and len(evidence.study.seeds) > 1:  # one has no spread to judge it by
+            latency = {arch: self._selection_figures[arch]["latency_ms"] for arch in evidence.timed}
+            samples["latency_ms"] = {arch: resampled_sample(ms) for arch, ms in latency.items()}
         samples["score"] = {arch: self._score_sample(arch) for arch in self.choice.ranking}
         return compare(samples)
+
+    @property
+    def winners(self) -> list[str]:
+        """The model with the highest score, and those that it ties with."""
+        tied = [c.rival for c in self.comparisons if c.measure == "score" and c.is_tie]
+        return [*self.choice.ranking[:1], *tied]
 
     def closest(self, measure: str) -> Comparison | None:
         """The leader on this measure against the runner-up."""

@@ -9,26 +9,28 @@ from cnnvit import metrics, places
 from cnnvit.analysis.evidence import Evidence, Record
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
+from cnnvit.records.formats import TimingRecord
 
 COLUMNS = ["arch", "dataset", "seed", "variant", "split", "condition", "metric", "value"]
 TEXT_COLUMNS = [column for column in COLUMNS if column not in ("seed", "value")]
+TIMING_COLUMNS = ("p50_ms", "p95_ms", "images_per_second", "file_mib", "memory_mib")
 FORMULA_START = r"^(?=[=+\-@\t\r'])"
 
 
 def summarise(columns: dict[str, Array], labels: Array, classes: int) -> dict[str, float]:
     correct = columns["correct"]
     figures: dict[str, float | None] = {"top1": correct.mean()}
-    if "rank" in columns:
+    if "prediction" in columns:
         confidence = columns["confidence"]
         figures |= {
-            "top5": metrics.top_k(columns["rank"], 5, classes),
             "macro_f1": metrics.macro_f1(labels, columns["prediction"]),
             "ece": metrics.ece(confidence, correct),
             "ece_equal_mass": metrics.ece(confidence, correct, metrics.mass_bins(confidence)),
-            "nll": columns["nll"].mean(dtype=np.float64),
-            "brier": columns["brier"].mean(dtype=np.float64),
             "classes_at_zero": (metrics.class_accuracy(labels, correct, classes) == 0).sum(),
         }
+    if "rank" in columns:
+        figures["top5"] = metrics.top_k(columns["rank"], 5, classes)
+        figures |= {name: columns[name].mean(dtype=np.float64) for name in ("nll", "brier")}
     return {name: float(value) for name, value in figures.items() if value is not None}
 
 
@@ -47,19 +49,26 @@ def results_table(evidence: Evidence) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=COLUMNS)
 
 
+def timing_figures(timing: TimingRecord) -> dict[str, float]:
+    """NaN for what was not measured."""
+    rest = np.array([timing.images_per_second, timing.file_bytes, timing.memory_mib], float)
+    figures = *np.percentile(timing.samples_ms, [50, 95]), *rest / [1, 2**20, 1]
+    return dict(zip(TIMING_COLUMNS, figures, strict=True))
+
+
 def timing_table(evidence: Evidence) -> pd.DataFrame:
     rows = [
         (
             *(arch, evidence.dataset.name, record.job.seed),
             *(str(timing.hardware), timing.runtime, timing.precision, timing.settings.threads),
-            *np.percentile(timing.samples_ms, [50, 95]),
+            *timing_figures(timing).values(),
         )
         for occasion in evidence.timings
         for arch, timings in occasion.items()
         for record, timing in zip(evidence.records[arch], timings, strict=True)
     ]
     setting = ["hardware", "runtime", "precision", "threads"]
-    return pd.DataFrame(rows, columns=[*COLUMNS[:3], *setting, "p50_ms", "p95_ms"])
+    return pd.DataFrame(rows, columns=[*COLUMNS[:3], *setting, *TIMING_COLUMNS])
 
 
 def training_settings(record: Record) -> set[tuple[str, str, int]]:

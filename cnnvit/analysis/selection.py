@@ -18,6 +18,15 @@ FIGURE = {
     "latency": "latency_ms",
     "params": "params",
 }
+# Each limit, its column, and how a figure in that column reads.
+LIMITS = {
+    "max_params": ("params", "{:,.0f} parameters"),
+    "max_latency_ms": ("latency_ms", "{:.3g} ms"),
+    "max_p95_ms": ("p95_ms", "a p95 latency of {:.3g} ms"),
+    "max_file_mib": ("file_mib", "a file of {:.3g} MiB"),
+    "max_memory_mib": ("memory_mib", "{:,.0f} MiB of memory"),
+    "min_class_recall": ("worst_recall", "a recall of {:.3g} in its worst class"),
+}
 
 
 @dataclass(frozen=True)
@@ -61,22 +70,26 @@ def utility(criterion: str, figures: Array, rule: Selection) -> Array:
 
 def broken_limits(model: Mapping[str, float], rule: Selection) -> list[str]:
     broken = []
-    if rule.max_params and model["params"] > rule.max_params:
-        broken.append(f"{model['params']:,.0f} parameters, over max_params {rule.max_params:,}")
-    if limit := rule.max_latency_ms:
-        if "latency_ms" not in model:
-            broken.append(f"no timing to hold against max_latency_ms {limit:g}")
-        elif model["latency_ms"] > limit:
-            broken.append(f"{model['latency_ms']:.3g} ms, over max_latency_ms {limit:g}")
+    for key, (column, shown) in LIMITS.items():
+        if (limit := getattr(rule, key)) is None:
+            continue
+        value, least = model.get(column, np.nan), key.startswith("min")
+        if np.isnan(value):
+            broken.append(f"no timing to hold against {key} {limit:,.10g}")
+        elif value < limit if least else value > limit:
+            side = "under" if least else "over"
+            broken.append(f"{shown.format(value)}, {side} {key} {limit:,.10g}")
     return broken
 
 
-def select(figures: pd.DataFrame, rule: Selection) -> Choice:
+def select(figures: pd.DataFrame, rule: Selection, unavailable: Mapping[str, str] = {}) -> Choice:
     """`figures` has a row for each model: means over seeds, in the columns of `FIGURE`.
 
     A criterion without a column is left out, and the other weights are not rescaled.
+    `unavailable` says why a model cannot be had in the rule's runtime.
     """
     limits = {str(arch): broken_limits(row, rule) for arch, row in figures.iterrows()}
+    limits |= {arch: [reason] for arch, reason in unavailable.items()}
     eligible = figures.loc[[arch for arch, broken in limits.items() if not broken]]
     weights = {c: weight for c, weight in rule.weights.used.items() if FIGURE[c] in figures}
     utilities = pd.DataFrame(

@@ -10,19 +10,17 @@ from typing import Any
 
 import numpy as np
 from joblib import Parallel, cpu_count, delayed
-from PIL import Image, UnidentifiedImageError
 from tqdm import tqdm
 
 from cnnvit.data import kin
-from cnnvit.data.pixels import resize
 from cnnvit.data.source import UNSPLIT, Part, Source
 from cnnvit.data.split import pixel_hash
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
+from cnnvit.portable import UNREADABLE, resize
 from cnnvit.study.schema import Frozen
 
 MOST_THREADS = 4  # each holds a few copies of one photo
-UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
 class Contents(Frozen):
@@ -59,9 +57,7 @@ def _shrink(size: int, load: Callable[[], Array]) -> tuple[bytes, Array, Array] 
     """The hash, the pixels at the study's size and a thumbnail; or why there are none."""
     try:
         pixels = load()
-    except UnidentifiedImageError:
-        return "empty, damaged, or in a format such as HEIC that needs converting to JPEG"
-    except (*UNREADABLE, Image.DecompressionBombError) as error:
+    except (*UNREADABLE, zipfile.BadZipFile, zlib.error) as error:
         return str(error)
     return pixel_hash(pixels), resize(pixels, size), kin.thumbnail(pixels)
 

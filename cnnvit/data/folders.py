@@ -11,13 +11,12 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from cnnvit.data.pixels import SUFFIXES, decode
 from cnnvit.data.source import SPLIT_NAMES, UNSPLIT, Part, Source, settle
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
+from cnnvit.portable import SUFFIXES, decode, is_litter
 
 MOST_FILE_GIB, MOST_ZIP_GIB = 1, 500
-LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 TINY_LABELS = ("val", "val_annotations.txt")
 Key = tuple[str, ...]  # a file's folders and name
 Files = dict[Key, Callable[[], bytes]]
@@ -66,7 +65,7 @@ def _sort_out(files: Files, where: Path) -> Source:
     skipped: Counter[str] = Counter()
     images = []
     for key in sorted(files):
-        if any(part.startswith(".") or part.lower() in LITTER for part in key):
+        if is_litter(key):
             skipped["hidden or system files"] += 1
         elif PurePosixPath(key[-1]).suffix.lower() not in SUFFIXES:
             skipped["not images"] += 1

@@ -1,49 +1,49 @@
-"""Batch-1 latency of the selected weights: a serial stage, with the models taking turns."""
+"""Times the selected weights in every runtime: a serial stage, with all of them taking turns."""
 
 import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
 
+import numpy as np
 import psutil
 import torch
-from torch import Tensor, nn
 
+from cnnvit import portable
+from cnnvit.deploy import eager
 from cnnvit.evaluation.scorer import load_model
 from cnnvit.records import provenance
 from cnnvit.records.formats import TimingRecord
 from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.study.identity import Job
-from cnnvit.study.schema import Timing
 from cnnvit.training.device import Machine
 
-TURNS = 5  # so that a slow moment on the machine falls on every model alike
+
+@dataclass(frozen=True)
+class Entrant:
+    job: Job
+    run: Run
+    runtime: str
+    open: Callable[[], portable.Model]
 
 
-@torch.inference_mode()
-def sample_ms(model: nn.Module, image: Tensor, machine: Machine) -> float:
-    """From a ready tensor on the host until the logits exist."""
-    machine.synchronise()
-    started = time.perf_counter()
-    with machine.autocast():
-        model(image.to(machine.device))
-    machine.synchronise()
-    return (time.perf_counter() - started) * 1e3
-
-
-def take_turns(
-    models: list[nn.Module], image: Tensor, settings: Timing, machine: Machine
-) -> list[list[float]]:
-    """Each turn starts with the warm-ups, since the model before it has taken over the caches."""
-    samples: list[list[float]] = [[] for _ in models]
-    threads = torch.get_num_threads()
-    torch.set_num_threads(settings.threads)
-    try:
-        for turn in range(TURNS):
-            count = len(range(turn, settings.repeats, TURNS))
-            for model, kept in zip(models, samples, strict=True):
-                taken = [sample_ms(model, image, machine) for _ in range(settings.warmups + count)]
-                kept += [round(ms, 5) for ms in taken[settings.warmups :]]
-    finally:
-        torch.set_num_threads(threads)
-    return samples
+def _entrants(runs: list[tuple[Job, Run]], machine: Machine) -> Iterator[Entrant]:
+    for job, run in runs:
+        model = load_model(job, run).to(machine.device)
+        yield Entrant(job, run, "eager", partial(eager.eager, model, machine))
+        if machine.device.type == "cuda":
+            graphed = Entrant(job, run, "cuda-graph", partial(eager.graphed, model, machine))
+            size = job.spec.recipe.image_size
+            try:
+                graphed.open()(np.zeros((1, 3, size, size), np.float32))
+                yield graphed
+            except RuntimeError as error:
+                print(f"{job.title} cannot be captured in a CUDA graph: {error}")
+        threads = job.study.evaluation.timing.threads
+        for runtime in filter(run.has_file, job.study.evaluation.exports):
+            opener = partial(portable.open_model, run.export_file(runtime), threads)
+            yield Entrant(job, run, runtime, opener)
 
 
 def _others_cpu_seconds() -> float:
@@ -52,26 +52,41 @@ def _others_cpu_seconds() -> float:
 
 
 def time_runs(runs: list[tuple[Job, Run]], machine: Machine) -> None:
-    """Plain eager PyTorch: fp32, or on CUDA the protocol's mixed precision."""
+    """PyTorch runs in fp32, or on CUDA in the protocol's mixed precision. ONNX runs on the CPU."""
     if machine.device.type != "cuda":
         machine = Machine(machine.device, "fp32")
-    study, hardware = runs[0][0].study, machine.hardware
+    study, entrants = runs[0][0].study, list(_entrants(runs, machine))
     settings, size = study.evaluation.timing, study.recipe.image_size
-    models = [load_model(job, run).to(machine.device) for job, run in runs]
-    image = torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
     measured, started, others = provenance.now(), time.perf_counter(), _others_cpu_seconds()
-    samples = take_turns(models, image, settings, machine)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(settings.threads)
+    try:
+        openers = [entrant.open for entrant in entrants]
+        timings = portable.take_turns(openers, size, settings.warmups, settings.repeats)
+    finally:
+        torch.set_num_threads(threads)
     busy_cores = max(0, _others_cpu_seconds() - others) / (time.perf_counter() - started)
-    for (_, run), samples_ms in zip(runs, samples, strict=True):
-        timing = TimingRecord(
-            hardware=hardware,
-            runtime="eager",
-            precision=machine.precision,
+
+    for entrant, timing in zip(entrants, timings, strict=True):
+        job, run, runtime = entrant.job, entrant.run, entrant.runtime
+        export = run.export(runtime)
+        file = run.export_file(runtime) if export else run / WEIGHTS
+        if export:
+            memory = portable.memory_mib(file, size, settings.threads)
+        else:
+            memory = eager.memory_mib(job, machine)
+        record = TimingRecord(
+            hardware=provenance.hardware(None) if export else machine.hardware,
+            runtime=runtime,
+            precision=export.precision if export else machine.precision,
             settings=settings,
-            versions=provenance.versions(),
+            versions={**provenance.versions(), "onnxruntime": version("onnxruntime")},
             measured=measured,
             weights=run.completion().checksums[WEIGHTS],
-            samples_ms=tuple(samples_ms),
             busy_cores=round(busy_cores, 2),
+            file=export.checksum if export else None,
+            file_bytes=file.stat().st_size,
+            memory_mib=memory,
+            **timing,
         )
-        run.write_timing(timing)
+        run.write_timing(record)

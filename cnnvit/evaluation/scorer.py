@@ -1,6 +1,7 @@
 """A finished run's selected weights, ready to give fp32 logits."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,6 +19,8 @@ from cnnvit.study.identity import Job
 from cnnvit.training.device import Machine
 from cnnvit.training.fast import accelerated, place
 from cnnvit.training.loop import batch_sizes, predict
+
+Loader = Callable[[Job, Run], nn.Module]
 
 
 def load_model(job: Job, run: Run) -> nn.Module:
@@ -69,9 +72,9 @@ class Scorer:
         return replace(self, model=model.eval())
 
 
-def open_scorer(job: Job, run: Run, machine: Machine) -> Scorer:
+def open_scorer(job: Job, run: Run, machine: Machine, load: Loader = load_model) -> Scorer:
     exact = Machine(machine.device, "fp32")
-    return Scorer(job, place(load_model(job, run), exact), exact)
+    return Scorer(job, place(load(job, run), exact), exact)
 
 
 def _batch_norms(model: nn.Module) -> list[_BatchNorm]:

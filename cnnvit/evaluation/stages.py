@@ -11,11 +11,11 @@ from cnnvit import metrics
 from cnnvit.data.dataset import Dataset, open_dataset
 from cnnvit.errors import Refusal
 from cnnvit.evaluation.conditions import adaptation_images, chunks
-from cnnvit.evaluation.scorer import Scorer, open_scorer
+from cnnvit.evaluation.scorer import Loader, Scorer, load_model, open_scorer
 from cnnvit.metrics import Array
 from cnnvit.records.run import LOCK, WEIGHTS, Run, locked
 from cnnvit.study.identity import Job
-from cnnvit.study.stages import Stage
+from cnnvit.study.stages import Stage, scaled_variant
 from cnnvit.training.device import Machine
 from cnnvit.training.fast import keep_freed_memory
 
@@ -23,14 +23,19 @@ Key = tuple[str, str, str]  # variant, split, condition
 TEMPERATURES = (0.05, 20.0)
 
 
-def evaluate(runs: list[tuple[Job, Run]], stages: list[Stage], machine: Machine) -> Iterator[Stage]:
+def evaluate(
+    runs: list[tuple[Job, Run]],
+    stages: list[Stage],
+    machine: Machine,
+    load: Loader = load_model,
+) -> Iterator[Stage]:
     """For runs of one study on one data set. Yields each stage when all the runs have it."""
     scorers: dict[Run, Scorer] = {}
     for stage in stages:
         if lacking := {run: job for job, run in runs if not run.has_stage(stage)}:
             keep_freed_memory()
             for run in lacking.keys() - scorers.keys():
-                scorers[run] = open_scorer(lacking[run], run, machine)
+                scorers[run] = open_scorer(lacking[run], run, machine, load)
             job = runs[0][0]
             dataset = open_dataset(job.dataset.digest, job.spec.recipe)
             _evaluate_stage(stage, {run: scorers[run] for run in lacking}, dataset)
@@ -55,7 +60,7 @@ def fit_temperature(logits: Array, labels: Array) -> float:
 
 def _variants(stage: Stage, scorer: Scorer, adapt_to: dict[str, Array]) -> dict[str, Scorer]:
     if stage.kind != "adaptation":
-        return {"base": scorer}
+        return {stage.variant: scorer}
     return {name: scorer.adapted(x) for name, x in adapt_to.items() if scorer.has_batch_norm}
 
 
@@ -79,11 +84,12 @@ def _evaluate_stage(stage: Stage, scorers: dict[Run, Scorer], dataset: Dataset) 
         whole = {key: [*map(np.concatenate, zip(*v, strict=True))] for key, v in pieces.items()}
         temperature = None
         if stage.kind == "clean":
-            temperature = fit_temperature(*whole["base", "validation", "clean"])
+            temperature = fit_temperature(*whole[stage.variant, "validation", "clean"])
             for (_, split, condition), (logits, labels) in list(whole.items()):
                 scaled = logits.astype(np.float64) / temperature
-                whole["temperature", split, condition] = [scaled, labels]
-        columns = metrics.per_image if in_full else _correctness
+                whole[scaled_variant(stage.variant), split, condition] = [scaled, labels]
+        full = metrics.per_image if stage.variant == "base" else _answers
+        columns = full if in_full else _correctness
         tables = [
             pd.DataFrame({"variant": v, "split": s, "condition": c, **columns(*arrays)})
             for (v, s, c), arrays in whole.items()
@@ -92,6 +98,13 @@ def _evaluate_stage(stage: Stage, scorers: dict[Run, Scorer], dataset: Dataset) 
         with locked(run / LOCK, f"Another process is working on {scorers[run].job.title}."):
             weights = run.completion().checksums[WEIGHTS]
             run.write_stage(stage, pd.concat(tables or [none]), weights, temperature)
+
+
+def _answers(logits: Array, labels: Array) -> dict[str, Array]:
+    """Of an exported file, only what the selector reads is stored: it halves the record."""
+    every = metrics.per_image(logits, labels)
+    kept = {name: every[name] for name in ("prediction", "confidence")}
+    return _correctness(every["prediction"], labels) | kept
 
 
 def _correctness(predictions: Array, labels: Array) -> dict[str, Array]:

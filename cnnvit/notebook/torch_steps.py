@@ -1,13 +1,16 @@
 """The cells of the notebooks that work on weights: train, evaluate and latency."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
+from statistics import median
 
 import pandas as pd
 import torch
 
 from cnnvit.data.cache import prepare
 from cnnvit.data.dataset import is_cached, open_dataset
+from cnnvit.deploy.exports import export_run
 from cnnvit.deploy.latency import time_runs
 from cnnvit.errors import Refusal
 from cnnvit.evaluation.stages import evaluate
@@ -16,9 +19,10 @@ from cnnvit.notebook.parameters import Parameters
 from cnnvit.notebook.progress import show_progress
 from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.records.status import clock
-from cnnvit.records.timings import comparable_timings
-from cnnvit.study.datasets import BUILT_IN, NAMES
+from cnnvit.records.timings import Occasion, comparable_timings, noise, setting
+from cnnvit.study.datasets import BUILT_IN, NAMES, DataName
 from cnnvit.study.identity import Job, plan_job
+from cnnvit.study.schema import Study
 from cnnvit.study.stages import all_stages, core_stages
 from cnnvit.training.attempt import train_run
 from cnnvit.training.device import Machine, choose_machine
@@ -79,15 +83,20 @@ def _finished_runs(parameters: Parameters) -> list[tuple[Job, Run]]:
     return [(job, store.find(job)) for job in jobs]
 
 
+def _fetch(dataset: DataName, study: Study) -> None:
+    if not is_cached(dataset.digest, study.recipe):
+        if dataset.name not in NAMES:
+            raise Refusal(f"{dataset.name} is not in the cache: `cnnvit run` with its --data.")
+        prepare(dataset.name, study.recipe.image_size)
+
+
 def evaluate_study(parameters: Parameters) -> None:
     machine, study = choose_machine(parameters.device), parameters.load()
     stages = all_stages(study)
     for dataset, pairs in groupby(_finished_runs(parameters), lambda pair: pair[0].dataset):
         lacking = [job for job, run in pairs if not all(map(run.has_stage, stages))]
-        if lacking and not is_cached(dataset.digest, study.recipe):
-            if dataset.name not in NAMES:
-                raise Refusal(f"{dataset.name} is not in the cache: `cnnvit run` with its --data.")
-            prepare(dataset.name, study.recipe.image_size)
+        if lacking:
+            _fetch(dataset, study)
         runs = [(job, parameters.store.writable(job)) for job in lacking]
         done = enumerate(evaluate(runs, stages, machine), 1) if runs else ()
         show_progress(f"{dataset.name}: {n} of {len(stages)} evaluations" for n, _ in done)
@@ -99,28 +108,67 @@ def print_stages(parameters: Parameters) -> None:
         print(f"{job.title}: {sum(map(run.has_stage, stages))} of {len(stages)} evaluations stored")
 
 
+def export_study(parameters: Parameters) -> None:
+    study, store = parameters.load(), parameters.store
+    choose_machine("cpu")  # it sets the threads
+    waiting = [job for job, run in _finished_runs(parameters) if run.awaits_export(study)]
+
+    def steps() -> Iterator[str]:
+        for done, job in enumerate(waiting, 1):
+            if not all(store.find(job).is_scored(study, r) for r in study.evaluation.exports):
+                _fetch(job.dataset, study)
+            export_run(job, store.writable(job))
+            yield f"{done} of {len(waiting)} runs exported"
+
+    show_progress(steps())
+
+
+def export_table(parameters: Parameters) -> pd.DataFrame:
+    """A row for each run's fp32 file, and for each quantisation that was tried."""
+    rows: list[tuple[object, ...]] = []
+    for job, run in _finished_runs(parameters):
+        for export in filter(None, map(run.export, job.study.evaluation.exports)):
+            rows += [
+                (job.title, t.method, 100 * t.lost, t.latency_ms, t.method == export.method)
+                for t in export.trials
+            ] or [(job.title, export.precision, None, None, export.failure or True)]
+    return pd.DataFrame(rows, columns=["run", "file", "points_lost", "latency_ms", "kept"])
+
+
+def _timed_here(runs: list[tuple[Job, Run]], machine: Machine) -> list[Occasion]:
+    """The newest sitting's timings, if it was on this machine and left out no file that is here."""
+    own = [each for each in comparable_timings(runs) if not setting(each).imported]
+    newest = [each for each in own if setting(each).measured == setting(own[0]).measured]
+    found = {setting(each).runtime: setting(each).hardware for each in newest}
+    by_arch = [[run for job, run in runs if job.arch == arch] for arch in runs[0][0].study.models]
+    exports = runs[0][0].study.evaluation.exports
+    files = {r for r in exports if any(all(run.has_file(r) for run in one) for one in by_arch)}
+    return newest if found.get("eager") == machine.hardware and files <= found.keys() else []
+
+
 def time_study(parameters: Parameters) -> pd.DataFrame:
     """Times every run, unless the newest timings are this machine's. Returns each run's median."""
     machine, store = choose_machine(parameters.device), parameters.store
-    settings, runs = parameters.load().evaluation.timing, _finished_runs(parameters)
-    known = comparable_timings([run for _, run in runs], settings)
+    runs = _finished_runs(parameters)
     if not all((run / WEIGHTS).exists() for _, run in runs):
         print("Some runs are stored without weights, so only their stored timings can be used.")
-    elif parameters.again or not known or known[0][0].hardware != machine.hardware:
+        known = comparable_timings(runs)
+    elif parameters.again or not (known := _timed_here(runs, machine)):
         if busy := [run.folder.name for run in store.others() if run.is_busy]:
             raise Refusal(f"{busy[0]} is training, which would spoil the timings. Try again later.")
         runs = [(job, store.writable(job)) for job, _ in runs]
         time_runs(runs, machine)
-        known = comparable_timings([run for _, run in runs], settings)
+        known = _timed_here(runs, machine)
+    for occasion in known:
+        if reason := noise(occasion):
+            print(f"Too noisy to rank in {setting(occasion).runtime}: {reason}.")
     rows = [
-        {
-            "run": job.title,
-            "timings": len(timing.samples_ms),
-            "threads": timing.settings.threads,
-            "median_ms": round(pd.Series(timing.samples_ms).median(), 3),
-            "hardware": str(timing.hardware),
-        }
-        for newest in known[:1]
-        for (job, _), timing in zip(runs, newest, strict=True)
+        (job.title, t.runtime, len(t.samples_ms), t.settings.threads, median(t.samples_ms))
+        for occasion in known
+        for job, t in zip(
+            [job for arch in occasion for job, _ in runs if job.arch == arch],
+            [timing for timings in occasion.values() for timing in timings],
+            strict=True,
+        )
     ]
-    return pd.DataFrame(rows, columns=["run", "timings", "threads", "median_ms", "hardware"])
+    return pd.DataFrame(rows, columns=["run", "runtime", "timings", "threads", "median_ms"])

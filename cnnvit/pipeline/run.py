@@ -1,7 +1,9 @@
 """`cnnvit run`: does what a study lacks, in order."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
@@ -60,7 +62,11 @@ def run_study(
         if _lacking(store, jobs):
             view.console.print("Evaluating under noise and corruptions")
             with executing("evaluate", folder / "evaluate.ipynb", common) as evaluation:
-                _watch_evaluation(evaluation, store, jobs)
+                _watch(evaluation, partial(_lacking, store, jobs), "evaluation")
+        if any(store.find(job).awaits_export(study) for job in jobs):
+            view.console.print("Exporting to ONNX")
+            with executing("export", folder / "export.ipynb", common) as export:
+                _watch(export, partial(_unscored, store, jobs), "file")
         if all((store.find(job) / WEIGHTS).exists() for job in jobs):
             view.console.print("Timing")
             with executing("latency", folder / "latency.ipynb", common) as latency:
@@ -72,6 +78,12 @@ def run_study(
 def _lacking(store: Store, jobs: list[Job]) -> int:
     stages = all_stages(jobs[0].study)
     return sum(not run.has_stage(stage) for run in map(store.find, jobs) for stage in stages)
+
+
+def _unscored(store: Store, jobs: list[Job]) -> int:
+    """How many exported files still need the images."""
+    study, runs = jobs[0].study, [r for r in map(store.find, jobs) if (r / WEIGHTS).exists()]
+    return sum(not run.is_scored(study, name) for run in runs for name in study.evaluation.exports)
 
 
 def _check_first(
@@ -87,7 +99,8 @@ def _check_first(
                     "way. Add --retrain."
                 )
     for dataset, source in sources.items():
-        if any(j in to_train or _lacking(store, [j]) for j in jobs if j.dataset == dataset):
+        own = [job for job in jobs if job.dataset == dataset]
+        if any(job in to_train for job in own) or _lacking(store, own) or _unscored(store, own):
             prepare(source, study.recipe.image_size, study.skip_broken)
             test = open_dataset(dataset.digest, study.recipe).splits["test"]
             if study.evaluation.official_corruptions:
@@ -137,10 +150,10 @@ def _train(
         raise Refusal("\n".join([*failures, kept]))
 
 
-def _watch_evaluation(evaluation: Execution, store: Store, jobs: list[Job]) -> None:
-    total = _lacking(store, jobs)
-    with tqdm(total=total, unit="evaluation", disable=None, smoothing=0, leave=False) as bar:
-        while evaluation.process.poll() is None:
+def _watch(execution: Execution, left: Callable[[], int], unit: str) -> None:
+    total = left()
+    with tqdm(total=total, unit=unit, disable=None, smoothing=0, leave=False) as bar:
+        while execution.process.poll() is None:
             time.sleep(2 * POLL_SECONDS)
-            bar.update(total - _lacking(store, jobs) - bar.n)
-    evaluation.check()
+            bar.update(total - left() - bar.n)
+    execution.check()

@@ -83,6 +83,30 @@ class StageRecord(Frozen):
     temperature: float | None = None
 
 
+class Trial(Frozen):
+    """One way to quantise a run, and the share of validation images that it cost."""
+
+    method: str
+    lost: float
+    latency_ms: float
+
+
+class ExportRecord(Frozen):
+    """exports/<runtime>.json: the file local/<runtime>.onnx, or why there can be none."""
+
+    runtime: str
+    weights: str
+    checksum: str | None
+    file_bytes: int
+    failure: str | None
+    method: str | None
+    trials: tuple[Trial, ...]
+
+    @property
+    def precision(self) -> str:
+        return "int8" if self.runtime == "int8" else "fp32"
+
+
 class TimingRecord(Frozen):
     """timing/<hardware>-<runtime>.json. Runs with the same `measured` were timed in turns."""
 
@@ -94,7 +118,12 @@ class TimingRecord(Frozen):
     measured: str
     weights: str
     samples_ms: tuple[float, ...]
-    busy_cores: float  # that other processes used meanwhile
+    busy_cores: float | None = None  # that other processes used meanwhile
+    file: str | None = None  # the checksum of the export that was timed
+    file_bytes: int | None = None
+    images_per_second: float | None = None
+    memory_mib: float | None = None
+    imported: bool = False  # from an export's script
 
 
 class Progress(Frozen):

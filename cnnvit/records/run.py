@@ -10,17 +10,19 @@ import pandas as pd
 from filelock import FileLock, Timeout
 
 from cnnvit.errors import Refusal
-from cnnvit.records.files import read_checked, read_sealed, write_atomic, write_sealed
+from cnnvit.records.files import checksum, read_checked, read_sealed, write_atomic, write_sealed
 from cnnvit.records.formats import (
     Attempt,
     Attempts,
     Completion,
+    ExportRecord,
     Progress,
     StageRecord,
     TimingRecord,
 )
 from cnnvit.study.identity import RunSpec
-from cnnvit.study.stages import Stage
+from cnnvit.study.schema import Study
+from cnnvit.study.stages import Stage, export_stages
 
 SPEC, HISTORY, WEIGHTS, COMPLETE = "spec.json", "history.csv", "best.safetensors", "complete.json"
 CHECKPOINT, ATTEMPTS, PROGRESS = "local/checkpoint.pt", "local/attempts.json", "local/progress.json"
@@ -121,6 +123,43 @@ class Run:
             ) from None
         keys = ["variant", "split", "condition"]
         return pd.read_parquet(io.BytesIO(content), read_dictionary=keys), done
+
+    def write_export(self, export: ExportRecord) -> None:
+        write_sealed(self / f"exports/{export.runtime}.json", export)
+
+    def export(self, runtime: str) -> ExportRecord | None:
+        if not (path := self / f"exports/{runtime}.json").exists():
+            return None
+        try:
+            export = read_sealed(path, ExportRecord)
+            if export.weights != self.completion().checksums[WEIGHTS]:
+                raise Refusal(f"stale attempt: {path} is not an export of these weights.")
+        except Refusal as error:
+            raise Refusal(f"{error} Delete it, and `cnnvit run` exports the run again.") from None
+        return export
+
+    def export_file(self, runtime: str) -> Path:
+        return self / f"local/{runtime}.onnx"
+
+    def has_file(self, runtime: str) -> bool:
+        export, file = self.export(runtime), self.export_file(runtime)
+        return bool(export and file.is_file() and checksum(file.read_bytes()) == export.checksum)
+
+    def lacks_file(self, runtime: str) -> bool:
+        """Whether it has yet to be tried, or was made but is not here."""
+        return not (((export := self.export(runtime)) and export.failure) or self.has_file(runtime))
+
+    def is_scored(self, study: Study, runtime: str) -> bool:
+        """Whether a report has all that it can have of this export."""
+        export, stages = self.export(runtime), export_stages(study, runtime)
+        return bool(export and (export.failure or all(map(self.has_stage, stages))))
+
+    def is_exported(self, study: Study, runtime: str) -> bool:
+        return self.is_scored(study, runtime) and not self.lacks_file(runtime)
+
+    def awaits_export(self, study: Study) -> bool:
+        done = all(self.is_exported(study, runtime) for runtime in study.evaluation.exports)
+        return not done and (self / WEIGHTS).exists()
 
     def write_timing(self, timing: TimingRecord) -> None:
         write_sealed(self / f"timing/{timing.hardware.id}-{timing.runtime}.json", timing)

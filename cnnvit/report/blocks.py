@@ -61,10 +61,7 @@ class Table:
         return ["right" if column in self.formats else "left" for column in self.data]
 
     def markdown(self) -> str:
-        header, *body = (
-            [re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", " ".join(cell.split())) for cell in row]
-            for row in self.rows
-        )
+        header, *body = (list(map(markdown_text, row)) for row in self.rows)
         sides = self._sides if body else None
         return tabulate(body, header, "pipe", colalign=sides, disable_numparse=True) + "\n"
 
@@ -126,6 +123,10 @@ class Plot:
 
 
 Block = Prose | Table | Plot
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", " ".join(text.split()))
 
 
 def _cell(value: Any, spec: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from cnnvit.analysis.intervals import Interval
+from cnnvit.records.formats import TimingRecord
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,18 @@ CRITERIA = {
     "latency": "latency",
     "params": "size",
 }
+RUNTIMES = {
+    "eager": "eager PyTorch",
+    "cuda-graph": "a CUDA graph",
+    "onnx": "ONNX Runtime fp32",
+    "int8": "ONNX Runtime int8",
+}
 MIB_A_PARAMETER = 4 / 2**20
 CONDITIONS = {"clean": "Clean", "noise": "Noisy"}
+
+
+def where(timing: TimingRecord) -> str:
+    return f"in {RUNTIMES[timing.runtime]} on {timing.hardware}"
 
 
 def listing(items: Iterable[object]) -> str:

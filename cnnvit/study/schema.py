@@ -1,7 +1,7 @@
 """The keys of a study file, with their types, ranges and defaults."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -44,6 +44,7 @@ Seed = Annotated[Whole, Field(ge=0, lt=2**32)]
 Text = Annotated[str, Field(min_length=1)]
 ONE_OR_MORE = BeforeValidator(_listed)
 DISTINCT = AfterValidator(_distinct)
+EXPORTS: Final = ("onnx", "int8")  # the runtimes with a file, and so an accuracy, of their own
 
 
 class Frozen(BaseModel):
@@ -157,6 +158,7 @@ class Evaluation(Frozen):
     adaptation_images: Annotated[Whole, Field(ge=0)] = 2048
     target_accuracy: Annotated[Real, Field(gt=0, le=1)] = 0.9
     timing: Timing = Timing()
+    exports: Annotated[tuple[Literal["onnx", "int8"], ...], ONE_OR_MORE, DISTINCT] = EXPORTS
 
 
 class Weights(Frozen):
@@ -189,6 +191,12 @@ class Selection(Frozen):
     split: Literal["validation", "test"] = "validation"
     max_params: Count | None = None
     max_latency_ms: Positive | None = None
+    max_p95_ms: Positive | None = None
+    max_file_mib: Positive | None = None
+    max_memory_mib: Positive | None = None
+    min_class_recall: Fraction | None = None
+    runtime: Literal["eager", "cuda-graph", "onnx", "int8"] = "eager"
+    hardware: Text | None = None
     weights: Weights = Weights(clean=0.45, noise=0.20, calibration=0.15, latency=0.10, params=0.10)
     reference: Reference | None = None
 
@@ -214,6 +222,8 @@ class StudyFile(Frozen):
         _distinct(tuple(self.labels.values()))
         if self.selection.weights.corruption and not self.evaluation.corruptions:
             raise ValueError("selection.weights.corruption needs evaluation.corruptions: true")
+        if (runtime := self.selection.runtime) in set(EXPORTS) - set(self.evaluation.exports):
+            raise ValueError(f"selection.runtime is {runtime}, so list it in evaluation.exports")
         return self
 
     @property

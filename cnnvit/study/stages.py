@@ -23,6 +23,7 @@ class Stage(Frozen):
     family: str | None = None
     split: str = "test"
     images: int | None = None
+    variant: str = "base"  # or the runtime whose exported file is scored
 
     @property
     def name(self) -> str:
@@ -36,6 +37,19 @@ def sigma_condition(sigma: float) -> str:
 
 def family_condition(family: str | None, severity: int) -> str:
     return f"{family}:{severity}"
+
+
+def scaled_variant(variant: str) -> str:
+    """The same predictions, with confidence after temperature scaling."""
+    return "temperature" if variant == "base" else f"{variant}-temperature"
+
+
+def export_stages(study: Study, runtime: str) -> list[Stage]:
+    """What the selector needs of an exported file."""
+    rule, stages = study.selection, core_stages(study)
+    if rule.weights.corruption:
+        stages += [s for s in all_stages(study) if s.family and s.split == rule.split]
+    return [stage.model_copy(update={"variant": runtime}) for stage in stages]
 
 
 def core_stages(study: Study) -> list[Stage]:

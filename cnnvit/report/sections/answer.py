@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from cnnvit.analysis.findings import Comparison, Findings
 from cnnvit.analysis.robustness import adaptation_gains
+from cnnvit.records.timings import noise, setting
 from cnnvit.report.blocks import Block, Prose
-from cnnvit.report.words import CRITERIA, MEASURES, counted, listing
+from cnnvit.report.words import CRITERIA, MEASURES, RUNTIMES, counted, listing, where
 from cnnvit.study.datasets import TITLES, is_other_data
 
 HEADLINES = ("clean", "noise", "corruption", "ece", "latency_ms")
@@ -52,21 +53,22 @@ def settling(comparison: Comparison) -> str:
 
 
 def _verdict(findings: Findings) -> Iterator[str]:
-    choice, label = findings.choice, findings.evidence.label
+    choice, evidence = findings.choice, findings.evidence
+    label, rule = evidence.label, evidence.study.selection
     if not choice.ranking:
         yield "No model is eligible."
     elif not (comparison := findings.closest("score")):
         yield f"Choose {label(choice.ranking[0])}, the only eligible model."
     else:
         first, second = label(comparison.leader), label(comparison.rival)
-        tied = [c.rival for c in findings.comparisons if c.measure == "score" and c.is_tie]
-        if tied:
-            yield f"It is a tie between {listing([first, *map(label, tied)])}."
+        if len(findings.winners) > 1:
+            yield f"It is a tie between {listing(map(label, findings.winners))}."
         else:
             yield f"Choose {first}."
         yield (
-            f"Under the study's weights {first} scores {comparison.means[0]:.4f} and {second} "
-            f"{comparison.means[1]:.4f}, a margin of {MEASURES['score'].gap(comparison.interval)}."
+            f"Under the study's weights, in {RUNTIMES[rule.runtime]}, {first} scores "
+            f"{comparison.means[0]:.4f} and {second} {comparison.means[1]:.4f}, a margin of "
+            f"{MEASURES['score'].gap(comparison.interval)}."
         )
         if comparison.is_tie:
             yield settling(comparison)
@@ -78,7 +80,15 @@ def _verdict(findings: Findings) -> Iterator[str]:
                 yield f"Without that, {second} would lead."
     for arch, reasons in choice.excluded.items():
         yield f"{label(arch)} is excluded: {'; '.join(reasons)}."
-    if findings.evidence.study.selection.weights.latency and not findings.evidence.timings:
+    if evidence.timed:
+        if rule.weights.latency and noise(evidence.timed):
+            yield "The machine was too noisy to rank their latencies."
+    elif evidence.timings and (rule.hardware or choice.ranking):
+        known = listing(sorted({where(setting(occasion)) for occasion in evidence.timings}))
+        asked = f"{RUNTIMES[rule.runtime]}{f' on {rule.hardware!r}' * bool(rule.hardware)}"
+        yield f"Latency is left out of the score, as no single timing fits {asked}."
+        yield f"The runs were timed {known}."
+    elif rule.weights.latency and not evidence.timings:
         yield "Latency is left out of the score, as no one machine has timed every run."
 
 
@@ -91,7 +101,7 @@ def _headline(findings: Findings, comparison: Comparison) -> str:
         "latency_ms": "Latency",
     }.get(comparison.measure, measure.name.capitalize())
     if comparison.measure == "latency_ms":
-        about += f" on {evidence.timings[0][comparison.leader][0].hardware}"
+        about += f" {where(setting(evidence.timed))}"
     ours, theirs = map(measure.value, comparison.means)
     gap = measure.gap(comparison.interval)
     if comparison.is_tie:

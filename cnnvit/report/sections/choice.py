@@ -110,7 +110,11 @@ def acceptability(findings: Findings) -> Iterator[Block]:
 def pareto(findings: Findings) -> Iterator[Block]:
     evidence = findings.evidence
     figures = findings.figures.rename(index=evidence.label)
-    criteria, members = firmness.pareto_set(figures, evidence.study.selection)
+    available = figures.drop(index=list(map(evidence.label, findings.unavailable)))
+    if available.empty:
+        yield Prose("No model is available in the study's runtime.")
+        return
+    criteria, members = firmness.pareto_set(available, evidence.study.selection)
     yield Prose(
         f"The Pareto set is {listing(members)}. A model is outside it if another is as good on "
         f"each of {listing(CRITERIA[c] for c in criteria)}, and better on one."

@@ -51,7 +51,7 @@ def calibration(findings: Findings) -> Iterator[Block]:
         for arch, label in zip(evidence.archs, evidence.names, strict=True):
             confidence, _ = _answers(evidence, arch, condition, "test", variant)
             floor = np.mean([ece_floor(run) for run in confidence])
-            fitted = np.mean([run.temperature for run in evidence.records[arch]])
+            fitted = np.mean([run.temperatures["base"] for run in evidence.records[arch]])
             temperature = fitted if variant == "temperature" else None
             rows.append([case, label, *(mean[label] for mean in means), floor, temperature])
     numbers = [*SCORES.values(), "ECE floor", "Temperature"]

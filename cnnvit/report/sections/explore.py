@@ -18,7 +18,7 @@ SWEEP = "noise sweep"
 
 
 def what_if(findings: Findings, rule: Selection) -> Iterator[Block]:
-    choice = select(findings.figures, rule)
+    choice = select(findings.figures, rule, findings.unavailable)
     if lacking := [CRITERIA[c] for c in rule.weights.used if c not in choice.weights]:
         yield Prose(f"Left out, as this study did not measure it: {listing(lacking)}.", "note")
     if choice.ranking and choice.weights:

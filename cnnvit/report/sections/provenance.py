@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import pandas as pd
 
 from cnnvit.analysis.findings import Findings
+from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Prose, Table
-from cnnvit.report.words import counted, listing
+from cnnvit.report.words import counted, listing, where
 from cnnvit.study.datasets import CREDITS
 
 
@@ -70,11 +71,10 @@ def limits(findings: Findings) -> Iterator[Block]:
             f"In {last} of {counted(len(evidence.all_records), 'run')} the last epoch was the "
             "best, so longer training may change the ranking."
         )
-    if evidence.timings:
-        timing = evidence.timings[0][evidence.archs[0]][0]
+    if evidence.timed:
         texts.append(
-            f"Latency holds for {timing.runtime} PyTorch on {timing.hardware}, and its interval "
-            "covers one sitting there. Another runtime or device can change the ratio severalfold."
+            f"The score's latency holds {where(setting(evidence.timed))}, and its interval covers "
+            "one sitting there. Another runtime or device can change the ratio severalfold."
         )
     if study.selection.split == "test":
         texts.append(

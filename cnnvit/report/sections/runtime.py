@@ -6,11 +6,11 @@ import pandas as pd
 
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.results import training_settings, training_table
+from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.comparing import seed_dots
-from cnnvit.report.words import counted
+from cnnvit.report.words import counted, where
 
-BUSY_CORES = 0.25
 TRAINING = {
     "images_per_second": ("Training images a second", ",.0f"),
     "peak_memory_mib": ("Peak training memory (MiB)", ",.0f"),
@@ -20,26 +20,20 @@ TRAINING = {
 
 def runtime(findings: Findings) -> Iterator[Block]:
     evidence, runs, formats, how = findings.evidence, {}, {}, []
-    if evidence.timings:
+    if evidence.timed:
         for title, percentile in (("Median latency (ms)", 50), ("p95 latency (ms)", 95)):
             runs[title] = {
                 evidence.label(arch): evidence.latency_ms(arch, percentile)
-                for arch in evidence.archs
+                for arch in evidence.timed
             }
             formats[title] = ".2f"
-        timing = evidence.timings[0][evidence.archs[0]][0]
+        timing = setting(evidence.timed)
         how.append(
-            f"Latency: {timing.hardware}, {timing.runtime} PyTorch, {timing.precision}, "
+            f"Latency: {where(timing)}, {timing.precision}, "
             f"{counted(timing.settings.threads, 'thread')}, batch 1, "
             f"{counted(timing.settings.repeats, 'timing')} a run."
         )
-        if timing.busy_cores > BUSY_CORES:
-            yield Prose(
-                f"Other programs used {timing.busy_cores:.1f} cores during the timing, so the "
-                "latencies may mislead. Run latency.ipynb with again set to true.",
-                "note",
-            )
-    else:
+    elif not evidence.timings:
         yield Prose(
             "No latency is reported: no one machine has timed every run, and incompatible "
             "hardware profiles are not pooled. `cnnvit run` times them all.",
@@ -67,6 +61,6 @@ def runtime(findings: Findings) -> Iterator[Block]:
         drawn = {t: v for t, v in runs.items() if not t.startswith(("p95", "Training minutes"))}
         caption = "A marker for each seed, and a tick at their mean."
         yield Plot("runtime", caption, seed_dots(drawn, evidence.names, zero=True))
-        means = {title: [own.mean() for own in models.values()] for title, models in runs.items()}
-        table = pd.DataFrame({"Model": evidence.names, **means})
+        means = {t: {name: own.mean() for name, own in each.items()} for t, each in runs.items()}
+        table = pd.DataFrame(means, evidence.names).rename_axis("Model").reset_index()
         yield Table("runtime", " ".join(["Means over seeds.", *how]), table, formats)

@@ -1,0 +1,109 @@
+"""A PyTorch model -> an ONNX file that gives the same logits -> its int8 forms."""
+
+import io
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from onnxruntime import quantization
+from torch import nn
+
+from cnnvit.metrics import Array
+from cnnvit.portable import normalised, open_model
+from cnnvit.study.schema import Recipe
+
+METHODS = ("static", "dynamic")
+TOLERANCE = 1e-3  # of the largest logit; a faithful file is within about 1e-6
+TRACED_BATCH, CHECKED_BATCHES = 2, (1, 5)
+CALIBRATION_BATCH = 8
+
+
+class Unconvertible(Exception):
+    """Why this model has no such file. It does not stop a study."""
+
+
+@contextmanager
+def _converting() -> Iterator[None]:
+    """The converters print pages of advice, and raise whatever a model's own code leads them to."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    except (OSError, MemoryError):  # this machine's fault, not the model's
+        raise
+    except Exception as error:
+        cause = error.__cause__ or error
+        told = next(iter(str(cause).strip().splitlines()), "")
+        raise Unconvertible(f"{type(cause).__name__}: {told[:200]}") from error
+    finally:
+        logging.disable(before)
+
+
+def to_onnx(model: nn.Module, recipe: Recipe) -> bytes:
+    """For any batch size. `model` is on the CPU, in evaluation mode."""
+    size, rng = recipe.image_size, np.random.default_rng(0)
+    traced, *checked = (
+        normalised(rng.integers(256, size=(count, size, size, 3)), recipe.mean, recipe.std)
+        for count in (TRACED_BATCH, *CHECKED_BATCHES)
+    )
+    with _converting():
+        program = torch.onnx.export(
+            model,
+            (torch.from_numpy(traced),),
+            input_names=["images"],
+            output_names=["logits"],
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            dynamo=True,
+            verbose=False,
+        )
+        assert program is not None
+        proto = program.model_proto
+        for part in (proto.graph, *proto.graph.node, *proto.graph.value_info):
+            part.ClearField("metadata_props")  # stack traces, with this machine's paths
+        content = proto.SerializeToString()
+        exported = open_model(content)
+        outputs = [exported(images) for images in checked]
+    for images, theirs in zip(checked, outputs, strict=True):
+        with torch.no_grad():
+            ours = model(torch.from_numpy(images)).numpy()
+        gap = np.abs(theirs - ours).max() if theirs.shape == ours.shape else np.inf
+        if not gap <= TOLERANCE * max(1, np.abs(ours).max()):
+            raise Unconvertible(f"its logits differ from PyTorch's by {gap:.2g}")
+    return content
+
+
+class _Batches(quantization.CalibrationDataReader):  # type: ignore[misc]
+    def __init__(self, inputs: Array) -> None:
+        self.left = iter(np.array_split(inputs, -(-len(inputs) // CALIBRATION_BATCH)))
+
+    def get_next(self) -> dict[str, Array] | None:
+        return None if (batch := next(self.left, None)) is None else {"images": batch}
+
+
+def to_int8(content: bytes, method: str, inputs: Array) -> bytes:
+    """`inputs` set the static method's ranges.
+
+    Weights keep to 7 bits: with 8, sums overflow on x86 CPUs without VNNI, and the accuracy that
+    was measured here would not hold there.
+    """
+    with tempfile.TemporaryDirectory() as scratch, _converting():
+        plain, small = Path(scratch, "plain.onnx"), Path(scratch, "small.onnx")
+        proto = onnx.load_from_string(content)
+        proto.graph.ClearField("value_info")  # the quantiser transposes weights, and infers anew
+        onnx.save(proto, plain)
+        options = {"per_channel": True, "reduce_range": True}
+        if method == "static":
+            unsigned = quantization.QuantType.QUInt8
+            batches = _Batches(inputs)
+            quantization.quantize_static(plain, small, batches, activation_type=unsigned, **options)
+        else:  # ONNX Runtime's dynamic convolutions are slower than fp32's
+            quantization.quantize_dynamic(plain, small, ["MatMul"], **options)
+        open_model(small)(inputs[:1])
+        return small.read_bytes()

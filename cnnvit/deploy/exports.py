@@ -1,0 +1,125 @@
+"""Makes each run's ONNX files, and scores each file itself."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from joblib import Parallel, delayed
+from torch import Tensor, nn
+
+from cnnvit import portable
+from cnnvit.data.dataset import Dataset, is_cached, open_dataset
+from cnnvit.data.split import spread
+from cnnvit.deploy.convert import METHODS, Unconvertible, to_int8, to_onnx
+from cnnvit.evaluation.scorer import Scorer, load_model
+from cnnvit.evaluation.stages import evaluate
+from cnnvit.records.files import write_atomic
+from cnnvit.records.formats import ExportRecord, Trial
+from cnnvit.records.run import LOCK, WEIGHTS, Run, locked
+from cnnvit.study.identity import Job
+from cnnvit.study.stages import Stage, export_stages
+from cnnvit.training.device import Machine
+
+CALIBRATION_IMAGES = 256
+MOST_LOST = 0.01  # of validation top-1
+CPU = Machine(torch.device("cpu"), "fp32")
+
+
+class Exported(nn.Module):
+    """An ONNX file where a model is expected. Like `predict`, it takes one image at a time."""
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__()
+        self.run = portable.open_model(content, threads=1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        def each(some: Tensor) -> list[Tensor]:
+            return [torch.from_numpy(self.run(x[None].contiguous().numpy())) for x in some]
+
+        shares = images.chunk(torch.get_num_threads())
+        done = Parallel(len(shares), prefer="threads")(map(delayed(each), shares))
+        return torch.cat([logits for share in done for logits in share])
+
+
+def export_run(job: Job, run: Run) -> None:
+    """Makes what the study asks for and the run lacks. Without the data, only the fp32 file."""
+    asked, recipe = job.study.evaluation.exports, job.spec.recipe
+    has_data = is_cached(job.dataset.digest, recipe)
+    with locked(run / LOCK, f"Another process is working on {job.title}."):
+        if run.lacks_file("onnx"):
+            try:
+                _store(run, "onnx", to_onnx(load_model(job, run), recipe))
+            except Unconvertible as error:
+                _store(run, "onnx", None, failure=f"it cannot be exported to ONNX ({error})")
+        if "int8" in asked and has_data and run.lacks_file("int8"):
+            for stage in export_stages(job.study, "int8"):  # those of an earlier file
+                (run / f"eval/{stage.name}.json").unlink(missing_ok=True)
+            _quantise(job, run, open_dataset(job.dataset.digest, recipe))
+    for runtime in asked:
+        if has_data and run.has_file(runtime):
+            stages = export_stages(job.study, runtime)
+            list(evaluate([(job, run)], stages, CPU, partial(_load, runtime)))
+
+
+def _load(runtime: str, job: Job, run: Run) -> nn.Module:
+    return Exported(run.export_file(runtime).read_bytes())
+
+
+def _store(
+    run: Run,
+    runtime: str,
+    content: bytes | None,
+    failure: str | None = None,
+    method: str | None = None,
+    trials: tuple[Trial, ...] = (),
+) -> None:
+    record = ExportRecord(
+        runtime=runtime,
+        weights=run.completion().checksums[WEIGHTS],
+        checksum=write_atomic(run.export_file(runtime), content) if content else None,
+        file_bytes=len(content or b""),
+        failure=failure,
+        method=method,
+        trials=trials,
+    )
+    run.write_export(record)
+
+
+def choose(trials: tuple[Trial, ...]) -> Trial | None:
+    """The fastest that loses under a point."""
+    good = [trial for trial in trials if round(trial.lost, 9) < MOST_LOST]
+    return min(good, key=lambda trial: trial.latency_ms, default=None)
+
+
+def _quantise(job: Job, run: Run, dataset: Dataset) -> None:
+    if (plain := run.export("onnx")) and plain.failure:
+        return _store(run, "int8", None, plain.failure)
+    recipe, train = job.spec.recipe, dataset.splits["train"]
+    images = train[spread(len(train), CALIBRATION_IMAGES)].images()
+    inputs = portable.normalised(images, recipe.mean, recipe.std)
+    files, reasons = {}, []
+    for method in METHODS:
+        try:
+            files[method] = to_int8(run.export_file("onnx").read_bytes(), method, inputs)
+        except Unconvertible as error:
+            reasons.append(f"{method} quantisation fails ({error})")
+    trials = tuple(_try(job, run, dataset, files))
+    if kept := choose(trials):
+        return _store(run, "int8", files[kept.method], None, kept.method, trials)
+    reasons += [f"{t.method} int8 loses {100 * t.lost:.1f} points on validation" for t in trials]
+    return _store(run, "int8", None, " and ".join(reasons), None, trials)
+
+
+def _try(job: Job, run: Run, dataset: Dataset, files: dict[str, bytes]) -> Iterator[Trial]:
+    table, _ = run.read_stage(Stage(kind="clean"), run.completion().checksums[WEIGHTS])
+    plain = table.query("variant == 'base' and split == 'validation'")["rank"] == 1
+    validation, settings = dataset.splits["validation"], job.study.evaluation
+    openers = [partial(portable.open_model, f, settings.timing.threads) for f in files.values()]
+    timings = portable.take_turns(openers, validation.size, warmups=3, repeats=25)
+    for (method, content), timing in zip(files.items(), timings, strict=True):
+        scorer, step, right = Scorer(job, Exported(content), CPU), settings.batch_size, 0
+        for part in (validation[at : at + step] for at in range(0, len(validation), step)):
+            right += int((scorer.logits(part.images()).argmax(axis=1) == part.labels).sum())
+        lost = (int(plain.sum()) - right) / len(validation)
+        yield Trial(method=method, lost=lost, latency_ms=np.median(timing["samples_ms"]))

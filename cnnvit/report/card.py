@@ -1,0 +1,103 @@
+"""The model card of one exported file."""
+
+import numpy as np
+import pandas as pd
+
+from cnnvit import metrics
+from cnnvit.analysis.calibration import threshold_for
+from cnnvit.analysis.evidence import Evidence, Record
+from cnnvit.analysis.results import summarise
+from cnnvit.portable import BATCH
+from cnnvit.report.blocks import Table, markdown_text
+from cnnvit.report.words import RUNTIMES
+from cnnvit.study.datasets import CREDITS
+from cnnvit.study.stages import scaled_variant
+
+USE = """\
+```sh
+pip install onnxruntime numpy pillow
+python predict.py IMAGE_OR_FOLDER...    # add --json for JSON
+```
+
+`model.onnx` maps `images`, (batch, 3, {size}, {size}) float32, to `logits`. Turn an image upright,
+convert it to RGB, resize it bicubically to that square without cropping, divide by 255, subtract
+`mean` and divide by `std`. Confidence is the softmax of the logits over `temperature`. Those
+values and the class names are in `model.json`."""
+
+
+def model_card(evidence: Evidence, record: Record, runtime: str) -> str:
+    study, job, export = evidence.study, record.job, record.exports[runtime]
+    data, done = evidence.data, record.completion
+    how = f"{RUNTIMES[runtime]}{f' ({export.method})' * bool(export.method)}"
+    about = (
+        f"Run {done.id} of the study {study.name}: seed {job.seed}, epoch {done.best_epoch}, "
+        f"trained on {data.counts['train']:,} images of {data.name} in {len(data.classes)} "
+        f"classes. It has {done.params:,} parameters, and the file, for {how}, is "
+        f"{export.file_bytes / 2**20:.2f} MiB. {CREDITS.get(data.name, '')}"
+    )
+    if job.spec.weights:
+        about += f" It started from the weights {job.spec.weights}, whose licence applies."
+    parts = [
+        f"# {markdown_text(f'{evidence.label(job.arch)} on {data.name}')}",
+        markdown_text(about),
+        *([f"> {markdown_text(study.note)}"] if study.note else []),
+        "## Use",
+        USE.format(size=study.recipe.image_size),
+        "## Measured results",
+        f"On {data.counts['test']:,} test images, for this one run.",
+        _accuracy(evidence, record, runtime),
+        _threshold(evidence, record, runtime),
+        *_speed(evidence, record, runtime),
+        "## Limits",
+        "It names one of its classes for any image, even one of something else. The results and "
+        "the confidence hold only for images like those it was tested on.",
+    ]
+    return "\n\n".join(part.strip() for part in parts) + "\n"
+
+
+def _accuracy(evidence: Evidence, record: Record, runtime: str) -> str:
+    labels, classes = evidence.labels["test", "clean"], evidence.dataset.classes
+    sigma, table = evidence.study.evaluation.noise_sigma, {}
+    for title, variant in (("This file", runtime), ("PyTorch", "base")):
+        scaled = record.scores[scaled_variant(variant), "test", "clean"]
+        figures = summarise(scaled, labels, classes)
+        recall = metrics.class_accuracy(labels, scaled["correct"], classes)
+        noisy = record.scores[variant, "test", "noise"]["correct"].mean()
+        table[title] = {
+            "Top-1": f"{figures['top1']:.2%}",
+            "Macro F1": f"{figures['macro_f1']:.2%}",
+            "Recall of the worst class": f"{np.nanmin(recall):.2%}",
+            f"Top-1 under noise of σ = {sigma:g}": f"{noisy:.2%}",
+            "Calibration error (ECE), with the temperature": f"{figures['ece']:.4f}",
+        }
+    return Table("", "", pd.DataFrame(table).rename_axis("Measure").reset_index()).markdown()
+
+
+def _threshold(evidence: Evidence, record: Record, runtime: str) -> str:
+    target, variant = evidence.study.evaluation.target_accuracy, scaled_variant(runtime)
+    held, test = (record.scores[variant, split, "clean"] for split in ("validation", "test"))
+    least = threshold_for(held["confidence"], held["correct"], target)
+    if least is None or not (answered := test["confidence"] >= least).any():
+        return f"No confidence threshold gives {target:.0%} accuracy."
+    return (
+        f"A confidence of at least {least:.3f} was chosen on validation images for {target:.0%} "
+        f"accuracy. It answers {answered.mean():.1%} of the test images, "
+        f"{test['correct'][answered].mean():.1%} of them rightly."
+    )
+
+
+def _speed(evidence: Evidence, record: Record, runtime: str) -> list[str]:
+    place = evidence.study.seeds.index(record.job.seed)
+    timings = [o[record.job.arch][place] for o in evidence.timings if record.job.arch in o]
+    formats = {"Threads": "d", "p50 (ms)": ".3f", "p95 (ms)": ".3f"}
+    formats |= {f"Images a second, batch {BATCH}": ",.0f", "Peak memory (MiB)": ",.0f"}
+    rows = [
+        [
+            *(str(t.hardware), t.settings.threads, *np.percentile(t.samples_ms, [50, 95])),
+            *(t.images_per_second, t.memory_mib),
+        ]
+        for t in timings
+        if t.runtime == runtime
+    ]
+    table = Table("", "", pd.DataFrame(rows, columns=["Hardware", *formats]), formats)
+    return [table.markdown()] if rows else []

@@ -1,0 +1,1 @@
+"""Takes models out of a study, and brings timings from the target device back into it."""

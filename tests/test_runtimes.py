@@ -1,0 +1,207 @@
+"""Timing in each runtime and on another machine, and choosing by it."""
+
+import json
+import os
+import shutil
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import TINY, command, cpu, variant
+from sklearn.metrics import recall_score
+
+from cnnvit import portable
+from cnnvit.analysis.collect import collect
+from cnnvit.analysis.findings import Findings
+from cnnvit.analysis.selection import select
+from cnnvit.cli import main
+from cnnvit.deploy import latency
+from cnnvit.errors import Refusal
+from cnnvit.records.timings import noise, setting
+from cnnvit.report.sections import answer, deployment
+from cnnvit.shipping.device_timings import take_timings
+from cnnvit.study.schema import Selection
+
+
+@pytest.fixture(scope="module")
+def evidence(study, trained):
+    return collect(study, trained)[0]
+
+
+def test_models_take_turns_and_only_samples_after_the_warm_up_count(monkeypatch):
+    calls, clock = [], [0.0]
+    monkeypatch.setattr(portable.time, "perf_counter", lambda: clock[0])
+
+    def opener(name, ms):
+        def model(images):
+            cold = calls[-1:] != [(name, len(images))]
+            clock[0] += 9 if cold else ms / 1e3 * len(images) ** 0.5
+            calls.append((name, len(images)))
+
+        return lambda: model
+
+    a, b = portable.take_turns([opener("a", 2), opener("b", 5)], 8, warmups=1, repeats=10)
+    assert a == {"samples_ms": [2] * 10, "images_per_second": 2000}
+    assert b == {"samples_ms": [5] * 10, "images_per_second": 800}
+    assert calls == [(name, size) for name in "ab" for size in (1, 1, 1, 16, 16)] * 5
+
+
+def test_pytorch_is_timed_without_gradients_on_the_stated_threads(tmp_path, store, monkeypatch):
+    study = variant(tmp_path, "evaluation: {timing: {threads: 2}, exports: []}")
+    job, seen, model = store.jobs(study)[0], set(), torch.nn.Identity()
+    model.forward = lambda _: seen.add((torch.is_grad_enabled(), torch.get_num_threads()))
+    monkeypatch.setattr(latency, "load_model", lambda *_: model)
+    latency.time_runs([(job, store.own(job))], cpu())
+    assert seen == {(False, 2)} and torch.get_num_threads() == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="measured from /proc")
+def test_memory_is_the_new_processes_own_and_sizes_are_the_files(evidence, study, trained):
+    run, own = trained.own(trained.jobs(study)[0]), portable.own_peak_mib()
+    timings = {timing.runtime: timing for timing in run.timings()}
+    assert 20 < timings["onnx"].memory_mib < min(own, timings["eager"].memory_mib) / 2
+    assert timings["onnx"].file_bytes == run.export_file("onnx").stat().st_size
+    assert timings["eager"].file_bytes == (run / "best.safetensors").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("vit", "busy", "told"),
+    [
+        ([2, 2, 9, 2, 2], 0, None),  # unsteady, but always slower
+        ([1.01, 0.99, 1, 1, 1], 0, None),  # a true tie
+        (
+            [1.2, 0.8, 1.2, 1.2, 1.2],
+            0,
+            "times moved by 50% between turns, and models changed places",
+        ),
+        ([2] * 5, 0.9, "other programs used 0.9 cores"),
+    ],
+)
+def test_noise_is_named_only_when_it_could_change_the_ranking(evidence, vit, busy, told):
+    def timed(turns):
+        change = {"samples_ms": np.repeat(turns, 3), "busy_cores": busy}
+        return [setting(evidence.timed).model_copy(update=change)] * 2
+
+    occasion = {"cnn": timed([1] * 5), "vit": timed(vit)}
+    assert noise(occasion) == told
+    first, *_ = deployment.speeds(Findings(replace(evidence, timings=[occasion])))
+    assert ("too noisy to rank" in getattr(first, "text", "")) == bool(told)
+
+
+def test_selection_uses_the_runtimes_own_accuracy_and_timing(evidence):
+    def spoilt(record):
+        scores = dict(record.scores)
+        clean = scores["onnx", "validation", "clean"]
+        scores["onnx", "validation", "clean"] = clean | {"correct": clean["prediction"] < 0}
+        return replace(record, scores=scores)
+
+    best = Findings(evidence).figures["clean"].idxmax()
+    records = {**evidence.records, best: list(map(spoilt, evidence.records[best]))}
+    findings = Findings(replace(evidence, records=records))
+    under = findings.under("onnx", str(setting(evidence.timed).hardware))
+    assert under.figures.at[best, "clean"] == 0 < findings.figures.at[best, "clean"]
+    (occasion,) = (each for each in evidence.timings if setting(each).runtime == "onnx")
+    p95 = np.mean([np.percentile(timing.samples_ms, 95) for timing in occasion[best]])
+    assert under.figures.at[best, "p95_ms"] == pytest.approx(p95)
+    (table,) = deployment.verdicts(findings)
+    assert table.data["Margin"][1] == pytest.approx(under.choice.margin)
+    assert under.choice.ranking[-1] == best
+    plot = list(deployment.speeds(findings))[-2]
+    drawn = plot.figure.axes[0].lines[evidence.archs.index(best)].get_xdata()
+    assert drawn[1] == pytest.approx(under.figures.at[best, "latency_ms"])
+
+
+def test_worst_class_recall_is_scikit_learns(evidence):
+    labels = evidence.labels["validation", "clean"]
+    runs = evidence.scores("vit", "prediction", split="validation")
+    worst = np.mean([recall_score(labels, run, average=None).min() for run in runs])
+    assert Findings(evidence).figures.at["vit", "worst_recall"] == pytest.approx(worst)
+
+
+def test_each_limit_excludes_past_its_value_and_not_at_it():
+    columns = {"p95_ms": [2, 3], "file_mib": [1, 4], "memory_mib": [60, np.nan]}
+    figures = pd.DataFrame({"clean": 0.5, "worst_recall": [0.4, 0.1], **columns}, ["a", "b"])
+    rule = Selection(max_p95_ms=2, max_file_mib=1, max_memory_mib=60, min_class_recall=0.4)
+    assert select(figures, rule).excluded == {
+        "b": [
+            "a p95 latency of 3 ms, over max_p95_ms 2",
+            "a file of 4 MiB, over max_file_mib 1",
+            "no timing to hold against max_memory_mib 60",
+            "a recall of 0.1 in its worst class, under min_class_recall 0.4",
+        ]
+    }
+
+
+def test_a_selected_runtime_must_be_exported(tmp_path):
+    with pytest.raises(Refusal, match=r"list it in evaluation\.exports"):
+        variant(tmp_path, "selection: {runtime: int8}\nevaluation: {exports: onnx}")
+
+
+@pytest.fixture(scope="module")
+def brought_back(trained, tmp_path_factory):
+    """Timings from a Python that can import neither torch nor cnnvit."""
+    folder = tmp_path_factory.mktemp("device")
+    out, file = folder / "all é", folder / "timings.json"
+    assert (
+        main(["export", str(TINY), "--runs", str(trained.folder), "--all", "--out", str(out)]) == 0
+    )
+    for name in ("torch", "cnnvit", "pandas", "onnx", "psutil"):
+        (folder / f"{name}.py").write_text(f"raise SystemExit('{name} was imported')")
+    words = [sys.executable, out / "predict.py", "--time", file, "--name", "Pi <5>"]
+    code, told = command(*words, env={**os.environ, "PYTHONPATH": str(folder)}, cwd=folder)
+    assert code == 0, told
+    return file
+
+
+def test_another_machines_timings_become_a_profile_to_choose_by(
+    study, store, brought_back, tmp_path
+):
+    take_timings(study, store, brought_back)
+    sent = json.loads(brought_back.read_bytes())["timings"]
+    ids = [job.spec.id for job in store.jobs(study) if job.arch == "vit"]
+    expected = [
+        np.median(t["samples_ms"]) for t in sent if t["run"] in ids and t["runtime"] == "onnx"
+    ]
+
+    def under(keys):
+        return Findings(collect(variant(tmp_path, f"selection: {{{keys}}}"), store)[0])
+
+    there = under("runtime: onnx, hardware: pi <")
+    assert there.figures.at["vit", "latency_ms"] == pytest.approx(np.mean(expected))
+    assert not setting(under("runtime: onnx").evidence.timed).imported
+    (table,) = deployment.verdicts(there)
+    assert table.data["Hardware"].nunique() == 2
+    for name in ("jetson", "cores"):  # none has that name, and both have this
+        told = " ".join(b.text for b in answer.answer(under(f"runtime: onnx, hardware: {name}")))
+        assert f"no single timing fits ONNX Runtime fp32 on {name!r}" in told and "Pi <5>" in told
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        (lambda sent: sent["timings"][-1].update(sha256="0"), "times other weights than vit"),
+        (lambda sent: sent["timings"][-1].update(run="0"), "times other weights"),
+        (lambda sent: sent["timings"].pop(), "has no timing of vit"),
+        (lambda sent: sent["settings"].update(threads=4), "other settings"),
+        (lambda sent: sent["timings"][0].update(samples_ms=[]), "Copy that file again"),
+        (lambda sent: sent.clear(), "Copy that file again"),
+    ],
+)
+def test_other_timings_are_refused_whole(study, store, brought_back, tmp_path, change, told):
+    before = sorted(store.folder.glob("*/timing/*"))
+    change(sent := json.loads(brought_back.read_bytes()))
+    (tmp_path / "sent.json").write_text(json.dumps(sent))
+    with pytest.raises(Refusal, match=told):
+        take_timings(study, store, tmp_path / "sent.json")
+    assert sorted(store.folder.glob("*/timing/*")) == before
+
+
+def test_records_without_exports_still_report(study, store):
+    for job in store.jobs(study):
+        shutil.rmtree(store.own(job) / "exports")
+    findings = Findings(collect(study, store)[0])
+    assert [setting(each).runtime for each in findings.evidence.timings] == ["eager"]
+    assert "not been exported" in next(deployment.accuracies(findings)).text
