@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from cnnvit.analysis.findings import Comparison, Findings
+from cnnvit.analysis.intervals import ALPHA
 from cnnvit.analysis.robustness import adaptation_gains
 from cnnvit.records.timings import noise, setting
 from cnnvit.report.blocks import Block, Prose
@@ -44,12 +45,18 @@ def answer(findings: Findings) -> Iterator[Block]:
         yield Prose("With one seed, the intervals leave out how much training varies.", "note")
 
 
-def settling(comparison: Comparison) -> str:
+def _settling(comparison: Comparison) -> str:
     if comparison.seeds_needed:
         return f"About {comparison.seeds_needed} seeds for each model would settle it."
     if not comparison.interval.covers_seeds:
         return "One seed cannot show how many would settle it."
     return "More seeds would not settle it on these images."
+
+
+def _why_tied(comparison: Comparison) -> str:
+    """An interval is for one comparison, so it can leave out zero in a tie."""
+    corrected = "With so many comparisons, that may be chance. "
+    return corrected * (comparison.interval.p_value < ALPHA) + _settling(comparison)
 
 
 def _verdict(findings: Findings) -> Iterator[str]:
@@ -71,13 +78,14 @@ def _verdict(findings: Findings) -> Iterator[str]:
             f"{MEASURES['score'].gap(comparison.interval)}."
         )
         if comparison.is_tie:
-            yield settling(comparison)
+            yield _why_tied(comparison)
         elif choice.margin > 0:
             largest = choice.margin_parts.idxmax()
             share = choice.margin_parts[largest] / choice.margin
-            yield f"The largest part of it, {share:.0%}, comes from {CRITERIA[largest]}."
             if share > 1:
-                yield f"Without that, {second} would lead."
+                yield f"It rests on {CRITERIA[largest]}: without that, {second} would lead."
+            else:
+                yield f"The largest part of it, {share:.0%}, comes from {CRITERIA[largest]}."
     for arch, reasons in choice.excluded.items():
         yield f"{label(arch)} is excluded: {'; '.join(reasons)}."
     if evidence.timed:
@@ -106,5 +114,5 @@ def _headline(findings: Findings, comparison: Comparison) -> str:
     gap = measure.gap(comparison.interval)
     if comparison.is_tie:
         told = f"a tie. {first} has {ours} and {second} {theirs}, a gap of {gap}."
-        return f"{about}: {told} {settling(comparison)}"
+        return f"{about}: {told} {_why_tied(comparison)}"
     return f"{about}: {first} leads with {ours} against {second}'s {theirs}, a gap of {gap}."
