@@ -1,7 +1,7 @@
 """Rewrites the outputs that nbval checks: python tests/refresh_notebooks.py [NAME...]
 
 Notebooks that replay published records keep their outputs in notebooks/. Those that need trained
-weights have a twin in tests/notebooks/, which runs the tiny study.
+weights have a twin in tests/twins/, which runs the tiny study.
 """
 
 import os
@@ -41,7 +41,7 @@ def refresh(name, scratch):
     if name in LIVE:
         study = load_study(TINY)
         leave_work(name, complete_study(study, Store(scratch / "runs")), study)
-    path = ROOT / f"{'tests/' * (name in LIVE)}notebooks/{name}.ipynb"
+    path = ROOT / ("tests/twins" if name in LIVE else "notebooks") / f"{name}.ipynb"
     notebook = twin(name) if name in LIVE else nbformat.read(path, 4)
     here = {"metadata": {"path": path.parent}}
     NotebookClient(notebook, record_timing=False, coalesce_streams=True, resources=here).execute()

@@ -31,7 +31,7 @@ def test_every_notebook_is_checked_and_portable():
         (declared,) = (c for c in notebook.cells if c.metadata.get("tags") == ["parameters"])
         assert all(line.count("=") == 1 for line in declared.source.splitlines())
         if path.stem in LIVE:
-            notebook = nbformat.read(ROOT / "tests/notebooks" / path.name, 4)
+            notebook = nbformat.read(ROOT / "tests/twins" / path.name, 4)
             assert [c.source for c in notebook.cells] == [c.source for c in twin(path.stem).cells]
         # nbval would compare nothing in a cell without one.
         assert all(c.execution_count for c in notebook.cells if c.cell_type == "code")
@@ -47,7 +47,7 @@ def test_replayed_outputs(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", LIVE)
 def test_live_outputs(name, study, store):
     leave_work(name, store, study)
-    code, told = nbval(ROOT / f"tests/notebooks/{name}.ipynb", store.folder)
+    code, told = nbval(ROOT / f"tests/twins/{name}.ipynb", store.folder)
     assert code == 0, told
 
 

@@ -176,6 +176,16 @@ def test_a_clear_lead_is_a_choice_and_equal_models_are_a_tie(evidence):
     assert "It is a tie between A and B." in told and "Choose" not in told
 
 
+def test_a_tie_whose_interval_leaves_out_zero_says_why(evidence):
+    findings = Findings(evidence)
+    for p_value, explained in ((0.04, True), (0.06, False)):
+        vars(findings)["comparisons"] = [
+            replace(c, holm_p=0.2, interval=replace(c.interval, p_value=p_value))
+            for c in findings.comparisons
+        ]
+        assert ("may be chance" in text(answer.answer(findings))) == explained
+
+
 @pytest.mark.parametrize(
     ("models", "options", "told"),
     [
