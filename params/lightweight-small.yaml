@@ -1,5 +1,5 @@
-# `lightweight` reduced until it fits 2 CPU cores: about an hour with bf16. Its two subsets are not
-# shipped: to train it, give your own with --data, once for each. It needs the timm extra.
+# `lightweight` reduced until it fits 2 CPU cores: an estimated hour or two, as it has not been run.
+# Its two subsets are not shipped: give your own with --data, once for each. It needs the timm extra.
 extends: lightweight
 title: Seven lightweight CNNs, reduced
 note: >-
