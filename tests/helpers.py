@@ -26,16 +26,14 @@ def train(job, store, machine=None):
 
 def complete_study(study, store):
     """What `cnnvit run` does before it reports, in this process."""
-    from cnnvit.deploy.exports import export_run
+    from cnnvit.deploy.exports import export_runs
     from cnnvit.deploy.latency import time_runs
     from cnnvit.evaluation.stages import evaluate
     from cnnvit.study.stages import all_stages
 
     runs = [(job, train(job, store)) for job in store.jobs(study)]
     list(evaluate(runs, all_stages(study), cpu()))
-    for job, run in runs:
-        if run.awaits_export(study):
-            export_run(job, run)
+    list(export_runs([(job, run) for job, run in runs if run.awaits_export(study)]))
     time_runs(runs, cpu())
     return store
 

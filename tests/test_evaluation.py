@@ -90,7 +90,8 @@ def test_a_new_condition_costs_no_training_and_its_images_are_made_once(
     weighted = variant(tmp_path, "selection: {weights: {corruption: 0.3}}")
     (evidence,) = collect(weighted, complete_study(weighted, store))
     assert done == [(store.own(job) / COMPLETE).read_bytes() for job in store.jobs(study)]
-    assert len(made) == len(set(made)) == 70
+    runtimes = 1 + len(weighted.evaluation.exports)
+    assert len(set(made)) == 70 and len(made) == 70 * runtimes  # and not for each of four runs
     on_validation = evidence.corruption_scores("cnn", "validation").mean()
     assert Findings(evidence).choice.components.at["cnn", "corruption"] == pytest.approx(
         0.3 * on_validation

@@ -102,7 +102,7 @@ def test_int8_is_calibrated_on_training_images_and_judged_on_validation(study, s
 
     monkeypatch.setattr(exports, "to_int8", spoilt)
     (run / "exports/int8.json").unlink()
-    exports.export_run(job, run)
+    list(exports.export_runs([(job, run)]))
     train = portable.normalised(splits["train"].images(), study.recipe.mean, study.recipe.std)
     assert {x.tobytes() for x in seen[0]} <= {x.tobytes() for x in train}
     validation = portable.normalised(

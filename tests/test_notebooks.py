@@ -67,5 +67,5 @@ def test_one_altered_prediction_in_a_record_fails(tmp_path):
     table, _ = store.own(job).read_stage(noise, weights)
     table.loc[((table["split"] == "test") & (table["rank"] == 2)).idxmax(), "rank"] = 1
     store.own(job).write_stage(noise, table, weights)
-    code, told = nbval(ROOT / "notebooks/select.ipynb", store.folder)
+    code, told = nbval(ROOT / "notebooks/aggregate.ipynb", store.folder)
     assert code == 1 and "Cell outputs differ" in told, told

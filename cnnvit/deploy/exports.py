@@ -42,8 +42,24 @@ class Exported(nn.Module):
         return torch.cat([logits for share in done for logits in share])
 
 
-def export_run(job: Job, run: Run) -> None:
-    """Makes what the study asks for and the run lacks. Without the data, only the fp32 file."""
+def export_runs(runs: list[tuple[Job, Run]]) -> Iterator[str]:
+    """Makes and scores what runs of one study lack, and yields how far it is.
+
+    Without the data, it makes only the fp32 files.
+    """
+    for done, (job, run) in enumerate(runs, 1):
+        _make_files(job, run)
+        yield f"{done} of {len(runs)} runs exported"
+    for dataset, study in {job.dataset: job.study for job, _ in runs}.items():
+        for runtime in study.evaluation.exports:
+            made = [(j, run) for j, run in runs if j.dataset == dataset and run.has_file(runtime)]
+            if made and is_cached(dataset.digest, study.recipe):
+                stages = export_stages(study, runtime)
+                for done, _ in enumerate(evaluate(made, stages, CPU, partial(_load, runtime)), 1):
+                    yield f"{dataset.name}: {done} of {len(stages)} evaluations in {runtime}"
+
+
+def _make_files(job: Job, run: Run) -> None:
     asked, recipe = job.study.evaluation.exports, job.spec.recipe
     has_data = is_cached(job.dataset.digest, recipe)
     with locked(run / LOCK, f"Another process is working on {job.title}."):
@@ -56,10 +72,6 @@ def export_run(job: Job, run: Run) -> None:
             for stage in export_stages(job.study, "int8"):  # those of an earlier file
                 (run / f"eval/{stage.name}.json").unlink(missing_ok=True)
             _quantise(job, run, open_dataset(job.dataset.digest, recipe))
-    for runtime in asked:
-        if has_data and run.has_file(runtime):
-            stages = export_stages(job.study, runtime)
-            list(evaluate([(job, run)], stages, CPU, partial(_load, runtime)))
 
 
 def _load(runtime: str, job: Job, run: Run) -> nn.Module:

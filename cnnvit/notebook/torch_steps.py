@@ -1,6 +1,5 @@
 """The cells of the notebooks that work on weights: train, evaluate and latency."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import median
@@ -10,7 +9,7 @@ import torch
 
 from cnnvit.data.cache import prepare
 from cnnvit.data.dataset import is_cached, open_dataset
-from cnnvit.deploy.exports import export_run
+from cnnvit.deploy.exports import export_runs
 from cnnvit.deploy.latency import time_runs
 from cnnvit.errors import Refusal
 from cnnvit.evaluation.stages import evaluate
@@ -112,15 +111,10 @@ def export_study(parameters: Parameters) -> None:
     study, store = parameters.load(), parameters.store
     choose_machine("cpu")  # it sets the threads
     waiting = [job for job, run in _finished_runs(parameters) if run.awaits_export(study)]
-
-    def steps() -> Iterator[str]:
-        for done, job in enumerate(waiting, 1):
-            if not all(store.find(job).is_scored(study, r) for r in study.evaluation.exports):
-                _fetch(job.dataset, study)
-            export_run(job, store.writable(job))
-            yield f"{done} of {len(waiting)} runs exported"
-
-    show_progress(steps())
+    for job in waiting:
+        if not all(store.find(job).is_scored(study, r) for r in study.evaluation.exports):
+            _fetch(job.dataset, study)
+    show_progress(export_runs([(job, store.writable(job)) for job in waiting]))
 
 
 def export_table(parameters: Parameters) -> pd.DataFrame:

@@ -106,9 +106,9 @@ def _make_files(study: Study, store: Store, jobs: list[Job], runtimes: tuple[str
         if not (store.find(job) / WEIGHTS).exists():
             raise Refusal(f"{job.title} is stored without weights: `cnnvit run` it with --retrain.")
         if not all(store.find(job).is_exported(study, runtime) for runtime in runtimes):
-            from cnnvit.deploy.exports import export_run  # torch
+            from cnnvit.deploy.exports import export_runs  # torch
 
-            export_run(job, store.writable(job))
+            list(export_runs([(job, store.writable(job))]))
         if not all(store.find(job).is_exported(study, runtime) for runtime in runtimes):
             raise Refusal(
                 f"Exporting {job.title} needs {job.dataset.name}'s images, which are not in the "
