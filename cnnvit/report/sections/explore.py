@@ -50,5 +50,5 @@ def one_class(findings: Findings, label: int | None, corruption: str) -> Iterato
     figure = lines(
         {f"{name}: {corruption}": pd.DataFrame(means, list(levels))}, evidence.names, names
     )
-    figure.axes[0].set_xticks(list(levels))
+    figure.axes[0].set(xticks=list(levels), ylim=(-3, 103))
     yield Plot("class", f"Means over seeds, on {chosen.sum():,} test images of {name}.", figure)
