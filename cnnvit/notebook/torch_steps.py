@@ -1,4 +1,4 @@
-"""The cells of the notebooks that work on weights: train, evaluate and latency."""
+"""The cells of the notebooks that work on weights: train, evaluate, export and latency."""
 
 from dataclasses import dataclass
 from itertools import groupby
