@@ -6,7 +6,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 PACKAGE = Path(__file__).resolve().parent
-# A wheel packs notebooks/ and params/ inside the package; a checkout has them beside it.
+# A wheel packs notebooks, studies and records inside the package; a checkout has them beside it.
 SHIPPED = PACKAGE / "shipped" if (PACKAGE / "shipped").is_dir() else PACKAGE.parent
 
 

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -56,6 +57,13 @@ def reseal(path, kind, **changes):
     from cnnvit.records.files import read_sealed, write_sealed
 
     return write_sealed(path, read_sealed(path, kind).model_copy(update=changes))
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def command(*words, **options):

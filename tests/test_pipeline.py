@@ -6,17 +6,17 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import nbformat
 import pandas as pd
 import psutil
 import pytest
-from helpers import CNNVIT, ROOT, TINY, command, train, variant
+from helpers import CNNVIT, ROOT, TINY, command, train, variant, wait_for
 
 import cnnvit
 from cnnvit.cli import main
 from cnnvit.errors import Refusal
+from cnnvit.lock import locked
 from cnnvit.notebook.parameters import read_parameters
 from cnnvit.pipeline import sharing
 from cnnvit.records import run as files
@@ -42,13 +42,6 @@ def linear(num_classes):
     return nn.Sequential(nn.Flatten(), nn.Linear(192, num_classes))
 """
 PAPERMILL = [sys.executable, "-m", "papermill", ROOT / "notebooks/train.ipynb"]
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_publish_then_add_a_model_and_only_it_trains(tmp_path, store, monkeypatch):
@@ -187,7 +180,7 @@ def test_status_gives_each_state_and_the_time_left(study, store, capsys):
         )
         if step < 63:
             (store.own(job) / files.COMPLETE).unlink()
-    with files.locked(store.own(jobs[3]) / files.LOCK, "busy"):
+    with locked(store.own(jobs[3]) / files.LOCK, "busy"):
         rows = standings(store, jobs)
         assert main(["status", str(TINY), "--runs", str(store.folder)]) == 0
     assert [row.state for row in rows] == ["done", "missing", "interrupted", "running"]

@@ -126,7 +126,7 @@ def test_a_damaged_checkpoint_is_refused_and_kept(tmp_path, study, trained):
 
 
 def test_the_same_run_twice_at_once_is_refused(tmp_path, study, trained, monkeypatch):
-    monkeypatch.setattr(files, "LOCK_WAIT_SECONDS", 0)
+    monkeypatch.setattr("cnnvit.lock.WAIT_SECONDS", 0)
     store = Store(tmp_path)
     job = store.jobs(study)[0]
     next(first := train_run(job, store.own(job), cpu()))

@@ -1,12 +1,14 @@
 """Keeps each data set decoded, in memory-mapped arrays named by the digest of its pixels."""
 
+import errno
 import json
+import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pooch
-from filelock import FileLock
 
 from cnnvit import places
 from cnnvit.data import download
@@ -14,6 +16,7 @@ from cnnvit.data.decoding import Contents, decode_source
 from cnnvit.data.forms import find_source, read_digits
 from cnnvit.data.source import Source
 from cnnvit.errors import Refusal
+from cnnvit.lock import locked
 from cnnvit.study.datasets import ARCHIVES, BUILT_IN, DataName, name_data
 from cnnvit.study.fingerprint import digest
 
@@ -25,9 +28,20 @@ def _root() -> Path:
     return places.cache() / "images-v2"
 
 
-def _lock() -> FileLock:
-    _root().mkdir(parents=True, exist_ok=True)
-    return FileLock(_root() / "lock")
+@contextmanager
+def _lock() -> Iterator[None]:
+    with locked(_root() / "lock"):
+        for scratch in _root().glob("tmp*"):  # of a process that was killed
+            shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise Refusal(
+                f"Cannot write in {_root()}: {error.strerror}. Make room there, or move the cache "
+                "with CNNVIT_CACHE."
+            ) from None
 
 
 def cached_folder(data_digest: str, size: int) -> Path:

@@ -14,9 +14,10 @@ from cnnvit.data.split import spread
 from cnnvit.deploy.convert import METHODS, Unconvertible, to_int8, to_onnx
 from cnnvit.evaluation.scorer import Scorer, load_model
 from cnnvit.evaluation.stages import evaluate
+from cnnvit.lock import locked
 from cnnvit.records.files import write_atomic
 from cnnvit.records.formats import ExportRecord, Trial
-from cnnvit.records.run import LOCK, WEIGHTS, Run, locked
+from cnnvit.records.run import LOCK, WEIGHTS, Run
 from cnnvit.study.identity import Job
 from cnnvit.study.stages import Stage, export_stages
 from cnnvit.training.device import Machine

@@ -12,8 +12,9 @@ from cnnvit.data.dataset import Dataset, open_dataset
 from cnnvit.errors import Refusal
 from cnnvit.evaluation.conditions import adaptation_images, chunks
 from cnnvit.evaluation.scorer import Loader, Scorer, load_model, open_scorer
+from cnnvit.lock import locked
 from cnnvit.metrics import Array
-from cnnvit.records.run import LOCK, WEIGHTS, Run, locked
+from cnnvit.records.run import LOCK, WEIGHTS, Run
 from cnnvit.study.identity import Job
 from cnnvit.study.stages import Stage, scaled_variant
 from cnnvit.training.device import Machine

@@ -148,7 +148,7 @@ def time_study(parameters: Parameters) -> pd.DataFrame:
         print("Some runs are stored without weights, so only their stored timings can be used.")
         known = comparable_timings(runs)
     elif parameters.again or not (known := _timed_here(runs, machine)):
-        if busy := [run.folder.name for run in store.others() if run.is_busy]:
+        if busy := [run.folder.name for run in store.others() if run.is_busy_here]:
             raise Refusal(f"{busy[0]} is training, which would spoil the timings. Try again later.")
         runs = [(job, store.writable(job)) for job, _ in runs]
         time_runs(runs, machine)

@@ -11,8 +11,8 @@ from cnnvit import places
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.results import results_table, timing_table, write_csv
 from cnnvit.errors import Refusal
+from cnnvit.lock import locked
 from cnnvit.pipeline.execute import executing
-from cnnvit.records.run import locked
 from cnnvit.records.store import Store, copy_record, write_binding
 from cnnvit.records.verify import verify
 from cnnvit.report.page import answer_text, render_page

@@ -143,3 +143,10 @@ class DataBinding(Frozen):
 
     declared: tuple[str, ...]
     datasets: tuple[DataName, ...]
+
+
+class Submission(Frozen):
+    """slurm/<job name>/submission.json in a runs folder: what each of the job's tasks is for."""
+
+    made: str
+    tasks: tuple[str, ...]

@@ -1,15 +1,14 @@
 """One run's folder: where each file is, and how to read and write it."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
-from filelock import FileLock, Timeout
 
 from cnnvit.errors import Refusal
+from cnnvit.lock import is_held, other_host
 from cnnvit.records.files import checksum, read_checked, read_sealed, write_atomic, write_sealed
 from cnnvit.records.formats import (
     Attempt,
@@ -27,24 +26,6 @@ from cnnvit.study.stages import Stage, export_stages
 SPEC, HISTORY, WEIGHTS, COMPLETE = "spec.json", "history.csv", "best.safetensors", "complete.json"
 CHECKPOINT, ATTEMPTS, PROGRESS = "local/checkpoint.pt", "local/attempts.json", "local/progress.json"
 LOCK, NOTEBOOK = "local/lock", "local/train.ipynb"
-# A process that was just killed takes a moment to let go.
-LOCK_WAIT_SECONDS = 5
-
-
-@contextmanager
-def locked(path: Path, busy: str) -> Iterator[None]:
-    """An operating-system lock, so a dead process does not keep it."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        held = FileLock(path).acquire(LOCK_WAIT_SECONDS)
-    except Timeout:
-        raise Refusal(f"{busy} Wait for it, or stop it. (It holds {path}.)") from None
-    except OSError as error:
-        raise Refusal(
-            f"Cannot write in {path.parent}: {error.strerror}. Choose another folder with --runs."
-        ) from None
-    with held:
-        yield
 
 
 @dataclass(frozen=True)
@@ -60,14 +41,11 @@ class Run:
 
     @property
     def is_busy(self) -> bool:
-        with suppress(OSError):  # a folder that we may only read
-            if (self / LOCK).exists():
-                try:
-                    with FileLock(self / LOCK, timeout=0):
-                        pass
-                except Timeout:
-                    return True
-        return False
+        return is_held(self / LOCK)
+
+    @property
+    def is_busy_here(self) -> bool:
+        return self.is_busy and not other_host(self / LOCK)
 
     def spec(self) -> RunSpec:
         return read_sealed(self / SPEC, RunSpec)

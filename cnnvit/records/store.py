@@ -7,9 +7,10 @@ from pathlib import Path
 
 from cnnvit import places
 from cnnvit.errors import Refusal
+from cnnvit.lock import locked
 from cnnvit.records.files import read_sealed, write_sealed
 from cnnvit.records.formats import DataBinding
-from cnnvit.records.run import WEIGHTS, Run, locked
+from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.study.datasets import BUILT_IN, DataName
 from cnnvit.study.identity import Job, plan_jobs
 from cnnvit.study.schema import Study
@@ -57,7 +58,7 @@ class Store:
     def bind(self, study: Study, datasets: list[DataName], keep_others: bool = False) -> None:
         """Remembers what the study's `data` stands for, so that a report needs no data."""
         path = self.study_folder(study) / BINDING
-        with locked(path.with_suffix(".lock"), "Another process is starting this study."):
+        with locked(path.with_suffix(".lock")):
             if not (keep_others and set(datasets) <= set(_bound(path, study) or ())):
                 write_binding(path.parent, study, datasets)
 

@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 from pydantic import Field, ValidationError
 
 from cnnvit.errors import Refusal
+from cnnvit.lock import locked
 from cnnvit.records.formats import Hardware, TimingRecord
-from cnnvit.records.run import LOCK, locked
+from cnnvit.records.run import LOCK
 from cnnvit.records.store import Store
 from cnnvit.study.schema import Frozen, Positive, Study, Timing
 

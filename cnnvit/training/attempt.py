@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save
 
 from cnnvit.data.dataset import Dataset, open_dataset
+from cnnvit.lock import locked
 from cnnvit.models.budget import build_arch
 from cnnvit.models.cost import count_macs, count_params
 from cnnvit.models.pretrained import read_weights, weights_digest
@@ -16,7 +17,7 @@ from cnnvit.records import provenance
 from cnnvit.records import run as files
 from cnnvit.records.files import write_atomic, write_sealed
 from cnnvit.records.formats import Attempt, Attempts, Completion, DataRecord, Progress
-from cnnvit.records.run import Run, locked
+from cnnvit.records.run import Run
 from cnnvit.records.verify import verify
 from cnnvit.study.identity import Job
 from cnnvit.training.checkpoint import load_checkpoint, save_checkpoint
