@@ -3,7 +3,7 @@
 extends: lightweight
 title: Seven lightweight CNNs, reduced
 note: >-
-  Reduced, and not comparable with the published table: 64 pixels in place of 224, 5 epochs in place
+  Reduced, and not comparable with the published table: 64 pixels in place of 224, 3 epochs in place
   of 20, subsets of 10,000 training images, and random initial weights for all but one model. The
   subsets are of CIFAR-10 (Alex Krizhevsky, Vinod Nair, Geoffrey Hinton and the students who labelled
   it) and of Tiny ImageNet (Stanford's CS231n, from ImageNet and its labellers). Tiny ImageNet comes
@@ -23,5 +23,5 @@ models:
     model: "torchvision:resnet18"
     weights: "timm:resnet18.a1_in1k"
     label: ResNet18 pretrained
-recipe: {epochs: 5, image_size: 64}
-evaluation: {robustness_images: 200, target_accuracy: 0.8}
+recipe: {epochs: 3, image_size: 64}
+evaluation: {robustness_images: 200, target_accuracy: 0.8, exports: []}
