@@ -1,7 +1,12 @@
 """The one exception for anything that the user can put right."""
 
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 class Refusal(ValueError):
@@ -10,6 +15,25 @@ class Refusal(ValueError):
     def _render_traceback_(self) -> list[str]:
         """IPython's hook: a notebook shows the message, not the library's call stack."""
         return [f"Refusal: {self}"]
+
+
+def cannot_write(path: Path, error: OSError) -> Refusal:
+    return Refusal(
+        f"Cannot write {path}: {error.strerror or error}. What was saved before is intact. Make "
+        "room or allow writing there, and run the same command again; or choose another folder "
+        "(--runs, --out or CNNVIT_CACHE)."
+    )
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A full disk's error names no file, so this names `path`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise cannot_write(path, error) from None
 
 
 def nearest(wrong: object, known: Iterable[str]) -> str:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock, SoftFileLease, Timeout
 
-from cnnvit.errors import Refusal
+from cnnvit.errors import Refusal, cannot_write
 
 WAIT_SECONDS = 5  # a process that was just killed takes a moment to let go
 LEASE_SECONDS = 60
@@ -52,10 +52,7 @@ def locked(path: Path, busy: str | None = None) -> Iterator[None]:
             where = f" on {host}" if (host := other_host(path)) else ""
             raise Refusal(f"{busy} Wait for it, or stop it. (It holds {path}{where}.)") from None
         except OSError as error:
-            raise Refusal(
-                f"Cannot write in {path.parent}: {error.strerror}. Make room or allow writing "
-                "there, or choose another folder: --runs for runs, CNNVIT_CACHE for the cache."
-            ) from None
+            raise cannot_write(path, error) from None
         yield
 
 

@@ -15,6 +15,11 @@ settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-faults", action="store_true", help="100 kills, and every damaged file")
+    parser.addoption("--fault-seed", type=int, default=0, help="draws the faults and their moments")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_folders(tmp_path_factory):
     """No test reads or writes the user's cache or runs."""

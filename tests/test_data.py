@@ -97,6 +97,7 @@ def test_a_source_is_decoded_once(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("form", [parquet, packed])
+@pytest.mark.fault
 def test_half_a_file_is_refused_by_name(tmp_path, form):
     path = form(tmp_path / "data")
     file = next(path.glob("train*")) if path.is_dir() else path
@@ -112,6 +113,7 @@ def test_a_missing_shard_is_refused(tmp_path):
         prepare(str(shard.parent), 32)
 
 
+@pytest.mark.fault
 def test_an_archive_runs_no_code(tmp_path):
     class Payload:
         def __reduce__(self):
@@ -170,6 +172,7 @@ def test_six_jobs_on_an_empty_cache_download_once(hub):
 
 
 @pytest.mark.parametrize("fault", ["page", "half", "stall", "other images"])
+@pytest.mark.fault
 def test_a_failed_download_says_how_to_go_on(hub, monkeypatch, fault):
     hub.fault = fault
     monkeypatch.setattr(download, "TIMEOUT_SECONDS", (3, 0.3 if fault == "stall" else 10))
@@ -226,6 +229,7 @@ def test_real_cifar100():
 
 
 @given(st.lists(st.integers(1, 60), min_size=2, max_size=6), st.integers(0, 2**16))
+@pytest.mark.fault
 def test_the_split_is_stratified_and_ignores_order(counts, seed):
     rng, labels = np.random.default_rng(seed), np.repeat(range(len(counts)), counts)
     hashes, order = [rng.bytes(32) for _ in labels], rng.permutation(len(labels))

@@ -19,6 +19,7 @@ def predictions(seed, images=60, classes=7):
     )
 
 
+@pytest.mark.fault
 @given(SEEDS)
 def test_scores_agree_with_scikit_learn(seed):
     logits, labels = predictions(seed)

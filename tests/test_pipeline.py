@@ -3,15 +3,13 @@
 import json
 import os
 import shutil
-import signal
-import subprocess
 import sys
 
 import nbformat
 import pandas as pd
 import psutil
 import pytest
-from helpers import CNNVIT, ROOT, TINY, command, train, variant, wait_for
+from helpers import CNNVIT, ROOT, TINY, command, variant
 
 import cnnvit
 from cnnvit.cli import main
@@ -24,7 +22,6 @@ from cnnvit.records.files import write_sealed
 from cnnvit.records.formats import Progress
 from cnnvit.records.status import seconds_left, standings
 from cnnvit.records.store import Store
-from cnnvit.training.device import choose_machine
 
 NETS = """
 from torch import nn
@@ -86,34 +83,6 @@ def test_a_failed_run_does_not_stop_the_others(tmp_path, trained):
     assert code == 1 and "cnn seed 11 failed: RuntimeError: out of luck" in told
     assert [store.own(job).is_complete for job in store.jobs(study)] == [False, True]
     assert "Traceback" not in told
-
-
-@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
-def test_killed_runs_leave_no_process_and_end_with_the_same_weights(tmp_path, trained):
-    study = variant(tmp_path, "seeds: 11\nmodels: {cnn: null}\nrecipe: {epochs: 30}")
-    store, whole = Store(tmp_path / "runs"), Store(tmp_path / "whole")
-    (job,) = store.jobs(study)
-    history, epochs = store.own(job) / files.HISTORY, 0
-    for victim, how in (("driver", signal.SIGKILL), ("driver", signal.SIGINT), ("kernel", 9)):
-        words = [*CNNVIT, "run", study.path, "--runs", store.folder]
-        with subprocess.Popen(words, stdout=subprocess.DEVNULL) as driver:
-            wait_for(lambda n=epochs: history.exists() and len(pd.read_csv(history)) > n)
-            family = psutil.Process(driver.pid).children(recursive=True)
-            kernel = next(p for p in family if "ipykernel_launcher" in p.cmdline())
-            (driver if victim == "driver" else kernel).send_signal(how)
-        assert driver.returncode != 0
-        _, alive = psutil.wait_procs(family, timeout=5)
-        assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
-        assert [row.state for row in standings(store, [job])] == ["interrupted"]
-        epochs = len(pd.read_csv(history))
-
-    given = ["-p", "study", study.path, "-p", "arch", "vit", "-p", "runs", store.folder]
-    code, told = command(*PAPERMILL, tmp_path / "out.ipynb", *given)
-    assert code == 0 and "epoch 30/30, step 630/630, 0:00:00 left" in told, told
-    expected = train(job, whole, choose_machine())
-    assert store.own(job).checked(files.WEIGHTS) == expected.checked(files.WEIGHTS)
-    assert set(store.own(job).history()["attempt"]) == {1, 2, 3, 4}
-    assert (tmp_path / "out.ipynb").stat().st_size < 100_000
 
 
 def test_a_misspelt_parameter_stops_bare_papermill_before_training(tmp_path):

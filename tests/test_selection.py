@@ -76,6 +76,7 @@ def test_a_useless_fast_model_reverses_the_pair_unless_references_are_declared()
     assert select(three, declared).ranking[:2] == ["cnn", "vit"]
 
 
+@pytest.mark.fault
 @given(st.integers(0, 2**16))
 def test_with_references_no_new_model_changes_a_score(seed):
     models = random_models(seed).assign(params=lambda t: 1000 * t["params"])
@@ -84,6 +85,7 @@ def test_with_references_no_new_model_changes_a_score(seed):
     assert select(models, declared).scores[fewer.index].equals(fewer)
 
 
+@pytest.mark.fault
 @given(st.integers(0, 2**16))
 def test_the_winner_really_changes_at_each_flip(seed):
     models = random_models(seed)

@@ -95,12 +95,14 @@ def test_whatever_shapes_the_weights_renames_the_run(tmp_path, change):
         f"---\n# a comment\n{CLEAN}\n\n",
     ],
 )
+@pytest.mark.fault
 def test_files_as_people_type_them_name_the_same_runs(tmp_path, typed):
     expected = ids(load_study(write_study(tmp_path, CLEAN)))
     assert ids(load_study(write_study(tmp_path, typed))) == expected
 
 
 @given(st.floats(1e-6, 1), st.sampled_from(["{!r}", "'{!r}'", "{:.17e}"]))
+@pytest.mark.fault
 def test_any_spelling_of_a_number_is_that_number(tmp_path_factory, lr, spelling):
     text = f"extends: paper\nrecipe: {{lr: {spelling.format(lr)}}}"
     assert load_study(write_study(tmp_path_factory.getbasetemp(), text)).recipe.lr == lr
@@ -128,6 +130,7 @@ def test_any_spelling_of_a_number_is_that_number(tmp_path_factory, lr, spelling)
         ("selection: {weights: {clean: -1}}", "selection.weights.clean: "),
     ],
 )
+@pytest.mark.fault
 def test_a_mistake_is_refused_with_the_file_and_the_key(tmp_path, text, told):
     with pytest.raises(Refusal, match=f"mine.yaml.*{told}"):
         load_study(write_study(tmp_path, f"extends: paper\n{text}"))

@@ -99,6 +99,7 @@ def test_peak_memory_carries_across_a_resume(tmp_path, study, trained, monkeypat
     assert train(job, store).history()["peak_memory_mib"].tolist() == [900, 900, 950]
 
 
+@pytest.mark.fault
 def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, study, trained, monkeypatch):
     def full(_):
         raise OSError(28, "No space left on device")
@@ -125,6 +126,7 @@ def test_a_damaged_checkpoint_is_refused_and_kept(tmp_path, study, trained):
     assert path.exists()
 
 
+@pytest.mark.fault
 def test_the_same_run_twice_at_once_is_refused(tmp_path, study, trained, monkeypatch):
     monkeypatch.setattr("cnnvit.lock.WAIT_SECONDS", 0)
     store = Store(tmp_path)

@@ -1,6 +1,5 @@
 """Keeps each data set decoded, in memory-mapped arrays named by the digest of its pixels."""
 
-import errno
 import json
 import shutil
 import tempfile
@@ -15,7 +14,7 @@ from cnnvit.data import download
 from cnnvit.data.decoding import Contents, decode_source
 from cnnvit.data.forms import find_source, read_digits
 from cnnvit.data.source import Source
-from cnnvit.errors import Refusal
+from cnnvit.errors import Refusal, writing
 from cnnvit.lock import locked
 from cnnvit.study.datasets import ARCHIVES, BUILT_IN, DataName, name_data
 from cnnvit.study.fingerprint import digest
@@ -30,18 +29,10 @@ def _root() -> Path:
 
 @contextmanager
 def _lock() -> Iterator[None]:
-    with locked(_root() / "lock"):
+    with locked(_root() / "lock"), writing(_root()):
         for scratch in _root().glob("tmp*"):  # of a process that was killed
             shutil.rmtree(scratch, ignore_errors=True)
-        try:
-            yield
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            raise Refusal(
-                f"Cannot write in {_root()}: {error.strerror}. Make room there, or move the cache "
-                "with CNNVIT_CACHE."
-            ) from None
+        yield
 
 
 def cached_folder(data_digest: str, size: int) -> Path:

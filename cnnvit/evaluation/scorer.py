@@ -14,7 +14,7 @@ from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 from cnnvit.models.budget import build_arch
 from cnnvit.records.run import WEIGHTS, Run
-from cnnvit.records.verify import verify
+from cnnvit.records.verify import verify, without_weights
 from cnnvit.study.identity import Job
 from cnnvit.training.device import Machine
 from cnnvit.training.fast import accelerated, place
@@ -29,7 +29,7 @@ def load_model(job: Job, run: Run) -> nn.Module:
         raise Refusal(f"{job.title} has not been trained yet: `cnnvit run` the study first.")
     verify(run, job.spec)
     if not (run / WEIGHTS).exists():
-        raise Refusal(f"{job.title} is stored without weights: `cnnvit run` it with --retrain.")
+        raise Refusal(without_weights(run))
     model = build_arch(job.study, job.arch, job.dataset.classes, loaded=False)
     try:
         model.load_state_dict(load(run.checked(WEIGHTS)), strict=True)

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import psutil
 
 from cnnvit import places
-from cnnvit.errors import Refusal
+from cnnvit.errors import Refusal, writing
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,11 @@ def executing(
     """Starts notebooks/<name>.ipynb. Leaving the block stops it, and so does our own death."""
     sources = [root / "notebooks" / f"{name}.ipynb" for root in places.roots()]
     source = next(path for path in sources if path.is_file())
-    output.parent.mkdir(parents=True, exist_ok=True)
+    with writing(output):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        log = output.with_suffix(".log").open("wb")
     with (
-        output.with_suffix(".log").open("wb") as log,
+        log,
         subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, source, output, json.dumps(parameters)],
             stdin=subprocess.PIPE,
@@ -95,13 +97,16 @@ def _main(source: str, output: str, parameters: str) -> NoReturn:
     # papermill would fill in any {braces} in a path.
     paths = (path.replace("{", "{{").replace("}", "}}") for path in (source, output))
     try:
-        papermill.execute_notebook(
-            *paths, json.loads(parameters), progress_bar=False, start_timeout=300, km=kernel
-        )
+        with writing(Path(output)):
+            papermill.execute_notebook(
+                *paths, json.loads(parameters), progress_bar=False, start_timeout=300, km=kernel
+            )
         _leave(scratch, 0)
     except papermill.PapermillExecutionError as error:
         told = error.evalue if error.ename == "Refusal" else f"{error.ename}: {error.evalue}"
         print(told, "" if error.ename == "Refusal" else f"(see {output})", file=reasons, flush=True)
+    except Refusal as error:
+        print(error, file=reasons, flush=True)
     except Exception as error:
         print(f"{type(error).__name__}: {error} (see {output})", file=reasons, flush=True)
     _leave(scratch, 1)

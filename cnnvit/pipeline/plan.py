@@ -18,7 +18,7 @@ from cnnvit.pipeline.execute import Execution, executing
 from cnnvit.pipeline.sharing import Slot
 from cnnvit.records.run import NOTEBOOK, WEIGHTS
 from cnnvit.records.store import Store
-from cnnvit.records.verify import verify
+from cnnvit.records.verify import verify, without_weights
 from cnnvit.study.datasets import BUILT_IN, DataName
 from cnnvit.study.identity import Job, plan_jobs
 from cnnvit.study.schema import Study
@@ -74,9 +74,6 @@ class Plan:
     def awaits_export(self) -> bool:
         return any(self.store.find(job).awaits_export(self.study) for job in self.jobs)
 
-    def has_weights(self) -> bool:
-        return all((self.store.find(job) / WEIGHTS).exists() for job in self.jobs)
-
     def check(self) -> None:
         """Whatever would stop the study after hours of training stops it now."""
         study, to_train = self.study, self.to_train()
@@ -84,10 +81,7 @@ class Plan:
             if job not in to_train and (run := self.store.find(job)).is_complete:
                 verify(run, job.spec)
                 if self.lacking([job]) and not (run / WEIGHTS).exists():
-                    raise Refusal(
-                        f"{job.title} is stored without weights, so it cannot be evaluated in a "
-                        "new way. Add --retrain."
-                    )
+                    raise Refusal(f"{job.title} cannot be evaluated anew: {without_weights(run)}")
         for dataset, source in self.sources.items():
             own = [job for job in self.jobs if job.dataset == dataset]
             if any(job in to_train for job in own) or self.lacking(own) or self.unscored(own):
@@ -129,12 +123,13 @@ class Plan:
                 _watch(export, self.unscored, "file")
 
     def time(self) -> None:
-        if self.has_weights():
-            view.console.print("Timing")
-            with self.executing("latency") as latency:
-                latency.check()
-        else:
-            view.console.print("Some runs were published without weights: --retrain to time here")
+        for run in map(self.store.find, self.jobs):
+            if not (run / WEIGHTS).exists():
+                view.console.print(f"Nothing is timed here, as {without_weights(run)}")
+                return
+        view.console.print("Timing")
+        with self.executing("latency") as latency:
+            latency.check()
 
 
 def _watch(execution: Execution, left: Callable[[], int], unit: str) -> None:

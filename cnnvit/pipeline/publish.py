@@ -10,9 +10,10 @@ import pandas as pd
 from cnnvit import places
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.results import results_table, timing_table, write_csv
-from cnnvit.errors import Refusal
+from cnnvit.errors import Refusal, writing
 from cnnvit.lock import locked
 from cnnvit.pipeline.execute import executing
+from cnnvit.records.files import write_atomic
 from cnnvit.records.store import Store, copy_record, write_binding
 from cnnvit.records.verify import verify
 from cnnvit.report.page import answer_text, render_page
@@ -38,19 +39,27 @@ def write_report(study: Study, store: Store, out: str | None, publish: bool) -> 
     target, staged = Path(out) if out else own, store.study_folder(study) / "report"
     if target.is_file():
         raise Refusal(f"{target} is a file. Give --out a folder.")
-    with locked(staged.with_suffix(".lock"), f"Another process is reporting {study.name}."):
+    busy = f"Another process is reporting {study.name}."
+    with locked(staged.with_suffix(".lock"), busy), writing(staged):
         if publish:
-            _publish_records(study, store, target / "records")
+            with writing(target):
+                _publish_records(study, store, target / "records")
         shutil.rmtree(staged, ignore_errors=True)
         names = [name for name in NOTEBOOKS if not (publish and name in UNPUBLISHED)]
         notebooks = _execute(names, study, store, staged)
         (staged / "report.html").write_bytes(render_page(study, notebooks).encode())
-        if not out:  # in a folder that the user named, nothing is deleted
-            for made in ("figures", "tables"):
-                shutil.rmtree(target / made, ignore_errors=True)
-        shutil.copytree(staged, target, ignore=shutil.ignore_patterns("*.log"), dirs_exist_ok=True)
-        shutil.rmtree(staged)
+        _deliver(staged, target, tidy=not out)  # in a folder that the user named, nothing goes
     return answer_text(notebooks[0]), target / "report.html"
+
+
+def _deliver(staged: Path, target: Path, tidy: bool) -> None:
+    made = [f.relative_to(staged) for f in staged.rglob("*") if f.is_file() and f.suffix != ".log"]
+    for name in made:
+        write_atomic(target / name, (staged / name).read_bytes())
+    for old in [*target.glob("figures/*"), *target.glob("tables/*")] if tidy else []:
+        if old.is_file() and old.relative_to(target) not in made:
+            old.unlink()
+    shutil.rmtree(staged)
 
 
 def _publish_records(study: Study, store: Store, folder: Path) -> None:

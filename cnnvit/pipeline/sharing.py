@@ -30,7 +30,9 @@ class Slot:
 
 def find_devices() -> dict[str, float]:
     """Each device and its memory in GiB, asked of torch in another process."""
-    answer = subprocess.check_output([sys.executable, "-m", "cnnvit.training.device"], text=True)
+    answer = subprocess.check_output(
+        [sys.executable, "-P", "-m", "cnnvit.training.device"], text=True
+    )
     return json.loads(answer.splitlines()[-1])
 
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from cnnvit.errors import Refusal
+from cnnvit.errors import Refusal, cannot_write
 from cnnvit.records.formats import FORMAT
 from cnnvit.study.fingerprint import digest
 
@@ -33,10 +33,7 @@ def write_atomic(path: Path, content: bytes) -> str:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise Refusal(
-            f"Cannot write {path}: {error.strerror}. What was saved before is intact; make room "
-            "or allow writing there, then run the same command again."
-        ) from None
+        raise cannot_write(path, error) from None
     return checksum(content)
 
 

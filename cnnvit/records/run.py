@@ -60,8 +60,12 @@ class Run:
         return pd.read_csv(io.BytesIO(self.checked(HISTORY)))
 
     def attempts(self) -> tuple[Attempt, ...]:
-        started = (self / ATTEMPTS).exists()
-        return read_sealed(self / ATTEMPTS, Attempts).attempts if started else ()
+        if not (self / ATTEMPTS).exists():
+            return ()
+        try:
+            return read_sealed(self / ATTEMPTS, Attempts).attempts
+        except Refusal as error:
+            raise Refusal(f"{error} Delete that file alone: no weights depend on it.") from None
 
     def progress(self) -> Progress | None:
         """Only a hint for people who wait, so a missing or damaged file is no error."""

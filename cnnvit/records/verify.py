@@ -53,6 +53,14 @@ def advice(run: Run) -> str:
     return f"Restore {run.folder} from a copy, or delete it and `cnnvit run` makes it again."
 
 
+def without_weights(run: Run) -> str:
+    """A published record may have none. A run of the user's own has lost them."""
+    is_own = (run / "local").is_dir()
+    return f"{run / WEIGHTS} is missing. " + (
+        advice(run) if is_own else "It was published without weights: `cnnvit run` with --retrain."
+    )
+
+
 def verify(run: Run, wanted: RunSpec) -> None:
     if reasons := faults(run, wanted):
         raise Refusal("\n".join([*reasons, advice(run)]))

@@ -9,9 +9,10 @@ from cnnvit import portable
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.evidence import Evidence, Record
 from cnnvit.analysis.findings import Findings
-from cnnvit.errors import Refusal, nearest
+from cnnvit.errors import Refusal, nearest, writing
 from cnnvit.records.run import WEIGHTS
 from cnnvit.records.store import Store
+from cnnvit.records.verify import without_weights
 from cnnvit.report.card import model_card
 from cnnvit.study.identity import Job
 from cnnvit.study.schema import Study
@@ -104,7 +105,7 @@ def _make_files(study: Study, store: Store, jobs: list[Job], runtimes: tuple[str
     )
     for job in (j for j in store.jobs(study) if j.spec in [wanted.spec for wanted in jobs]):
         if not (store.find(job) / WEIGHTS).exists():
-            raise Refusal(f"{job.title} is stored without weights: `cnnvit run` it with --retrain.")
+            raise Refusal(without_weights(store.find(job)))
         if not all(store.find(job).is_exported(study, runtime) for runtime in runtimes):
             from cnnvit.deploy.exports import export_runs  # torch
 
@@ -119,7 +120,7 @@ def _make_files(study: Study, store: Store, jobs: list[Job], runtimes: tuple[str
 
 def _write(out: Path, store: Store, folders: dict[str, tuple[Evidence, Record, str]]) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch:
+    with writing(out), tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch:
         for name, (evidence, record, runtime) in folders.items():
             (folder := Path(scratch, name)).mkdir(exist_ok=True)
             shutil.copyfile(store.find(record.job).export_file(runtime), folder / portable.MODEL)

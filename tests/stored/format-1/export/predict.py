@@ -1,0 +1,247 @@
+"""Labels images with the exported model beside this file, or times the models beside it.
+
+It needs only: pip install onnxruntime numpy pillow
+"""
+
+# cnnvit copies this file into each export as predict.py, so it imports nothing from cnnvit.
+# Training, evaluation and timing call these same functions, so an export cannot drift from them.
+
+import argparse
+import hashlib
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+Array = NDArray[Any]
+Model = Callable[[Array], Any]  # (batch, 3, size, size) float32, normalised -> logits
+FORMAT, MODEL, ABOUT, SCRIPT = 1, "model.onnx", "model.json", "predict.py"
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+# The last three cannot be read. They are listed so as to be reported, not passed over.
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
+    *(".avif", ".heic", ".heif"),
+)
+LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
+UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+TURNS = 5  # so that a slow moment on the machine falls on every model alike
+BATCH = 16  # for throughput
+
+
+def decode(file: IO[bytes] | Path) -> Array:
+    """(height, width, 3) uint8, upright. Pillow refuses an image of over 178 megapixels."""
+    try:
+        opened = Image.open(file, formats=FORMATS)
+    except UnidentifiedImageError:
+        raise ValueError(
+            "empty, damaged, or in a format such as HEIC that needs converting to JPEG"
+        ) from None
+    with opened as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode == "F":
+            raise ValueError("floating-point pixels have no known range: save it with 8 or 16 bits")
+        if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
+            return np.repeat((np.asarray(image) >> 8).astype(np.uint8)[..., None], 3, axis=2)
+        return np.asarray(image.convert("RGB"))
+
+
+def resize(pixels: Array, size: int) -> Array:
+    """Bicubic, straight to size x size."""
+    if pixels.shape[:2] == (size, size):
+        return pixels
+    return np.asarray(Image.fromarray(pixels).resize((size, size), Image.Resampling.BICUBIC))
+
+
+def normalised(images: Array, mean: Sequence[float], std: Sequence[float]) -> Array:
+    """(batch, size, size, 3) uint8 -> a model's input."""
+    pixels = (images.astype("f") / 255 - np.array(mean, "f")) / np.array(std, "f")
+    return np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
+
+
+def is_litter(parts: Sequence[str]) -> bool:
+    return any(part.startswith(".") or part.lower() in LITTER for part in parts)
+
+
+def open_model(file: Path | bytes, threads: int = 0) -> Model:
+    """With 0 threads, ONNX Runtime chooses."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    return lambda images: session.run(None, {"images": images})[0]
+
+
+def read_export(folder: Path) -> dict[str, Any]:
+    if not (folder / ABOUT).is_file():
+        raise SystemExit(f"{folder} has no {ABOUT}. Use the folder of one exported model.")
+    try:
+        about = json.loads((folder / ABOUT).read_bytes())
+        if about["format"] > FORMAT:
+            raise SystemExit(f"{folder} comes from a newer cnnvit. Use the {SCRIPT} in it.")
+        if hashlib.sha256((folder / MODEL).read_bytes()).hexdigest() == about["sha256"]:
+            return about
+        problem = f"{MODEL} is not the file that {ABOUT} describes"
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        problem = str(error)
+    raise SystemExit(f"{folder} is damaged ({problem}). Copy or export it again.")
+
+
+def _images(paths: Sequence[Path]) -> Iterator[Path]:
+    for path in paths:
+        inside = [
+            Path(place, name)
+            for place, _, names in os.walk(path, followlinks=True)
+            for name in names
+            if name.lower().endswith(SUFFIXES)
+            and not is_litter(Path(place, name).relative_to(path).parts)
+        ]
+        yield from sorted(inside) or [path]
+
+
+def predict(folder: Path, paths: Sequence[Path], as_json: bool) -> int:
+    """Prints the labels, and returns the exit status: 1 if a file could not be read."""
+    about, rows, status = read_export(folder), [], 0
+    model, steps = open_model(folder / MODEL), about["preprocessing"]
+    width = max(map(len, ["label", *about["classes"]]))
+    if not as_json:
+        print(f"{'label':{width}}  confidence  path")
+    for path in _images(paths):
+        try:
+            if path.is_dir():
+                raise ValueError("there is no image in this folder")
+            pixels = resize(decode(path), steps["image_size"])
+        except UNREADABLE as error:
+            print(f"{path}: {getattr(error, 'strerror', None) or error}", file=sys.stderr)
+            status = 1
+            continue
+        # One at a time: under dynamic int8, an image's logits depend on the rest of its batch.
+        (logits,) = model(normalised(pixels[None], steps["mean"], steps["std"])).astype(float)
+        label = about["classes"][logits.argmax()]
+        confidence = 1 / np.exp((logits - logits.max()) / about["temperature"]).sum()
+        rows.append({"path": str(path), "label": label, "confidence": round(float(confidence), 6)})
+        if not as_json:
+            print(f"{label:{width}}  {confidence:10.3f}  {path}")
+    if as_json:
+        print(json.dumps(rows, indent=1))
+    return status
+
+
+def _milliseconds(model: Model, images: Array, warmups: int, count: int) -> list[float]:
+    taken = []
+    for _ in range(warmups + count):
+        started = time.perf_counter()
+        model(images)
+        taken.append(round((time.perf_counter() - started) * 1e3, 5))
+    return taken[warmups:]
+
+
+def take_turns(
+    openers: Sequence[Callable[[], Model]], size: int, warmups: int, repeats: int
+) -> list[dict[str, Any]]:
+    """Each model's batch-1 times and its throughput. Only one is open at a time."""
+    batch = np.random.default_rng(0).standard_normal((BATCH, 3, size, size), "f")
+    single: list[list[float]] = [[] for _ in openers]
+    batched: list[list[float]] = [[] for _ in openers]
+    for turn in range(TURNS):
+        for place, opener in enumerate(openers):
+            model, count = opener(), len(range(turn, repeats, TURNS))
+            single[place] += _milliseconds(model, batch[:1], warmups, count)
+            batched[place] += _milliseconds(model, batch, 1, 1)
+            del model
+    return [
+        {"samples_ms": one, "images_per_second": round(1e3 * BATCH / float(np.median(many)), 1)}
+        for one, many in zip(single, batched, strict=True)
+    ]
+
+
+def own_peak_mib() -> float | None:
+    """Linux's getrusage would count the parent's memory too. Windows has neither."""
+    with suppress(OSError):
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
+    with suppress(ImportError):
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return None
+
+
+def memory_mib(file: Path, size: int, threads: int) -> float | None:
+    """The peak of a new process that opens the model and labels one image."""
+    words = [sys.executable, "-P", __file__, "--memory", str(file), str(size), str(threads)]
+    return json.loads(subprocess.check_output(words))
+
+
+def _machine_name() -> str:
+    with suppress(OSError):
+        text = Path("/proc/cpuinfo").read_text()
+        if names := re.findall(r"^(?:model name|Model)\s*: (.+)$", text, re.MULTILINE):
+            return names[-1]  # a Raspberry Pi names its board last
+    return platform.processor() or platform.machine()
+
+
+def time_exports(folder: Path, name: str | None) -> dict[str, Any]:
+    import onnxruntime
+
+    folders = sorted(file.parent for file in folder.glob(f"*/{ABOUT}")) or [folder]
+    abouts = [read_export(each) for each in folders]
+    size, settings = abouts[0]["preprocessing"]["image_size"], abouts[0]["timing"]
+    files, threads = [each / MODEL for each in folders], settings["threads"]
+    print(f"Timing {len(files)} models in {TURNS} turns. Keep this machine idle.", flush=True)
+    openers = [partial(open_model, file, threads) for file in files]
+    timings = take_turns(openers, size, settings["warmups"], settings["repeats"])
+    for about, file, timing in zip(abouts, files, timings, strict=True):
+        timing |= {key: about[key] for key in ("run", "runtime", "sha256")}
+        timing["memory_mib"] = memory_mib(file, size, threads)
+        print(f"{np.median(timing['samples_ms']):10.3f} ms  {file.parent.name}")
+    return {
+        "format": FORMAT,
+        "hardware": {"cpu": name or _machine_name(), "cores": os.cpu_count() or 1},
+        "versions": {"python": platform.python_version(), "onnxruntime": onnxruntime.__version__},
+        "measured": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        "settings": settings,
+        "timings": timings,
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("images", nargs="*", type=Path, help="files, or folders of them")
+    parser.add_argument("--json", action="store_true", help="print the labels as JSON")
+    parser.add_argument("--time", type=Path, metavar="FILE", help="write timings to this JSON file")
+    parser.add_argument("--name", help="what the report calls this machine; default: its CPU")
+    parser.add_argument("--memory", nargs=3, help=argparse.SUPPRESS)
+    options, folder = parser.parse_args(), Path(__file__).resolve().parent
+    if options.memory:
+        file, size, threads = options.memory
+        open_model(Path(file), int(threads))(np.zeros((1, 3, int(size), int(size)), "f"))
+        print(json.dumps(own_peak_mib()))
+    elif bool(options.time) == bool(options.images):
+        parser.error("give either images or --time FILE")
+    elif options.images:
+        return predict(folder, options.images, options.json)
+    elif options.time.suffix != ".json" or options.time.name == ABOUT:
+        parser.error("--time takes the JSON file to write, such as timings.json")
+    elif not os.access(options.time.absolute().parent, os.W_OK):
+        parser.error(f"cannot write in {options.time.absolute().parent}")
+    else:
+        options.time.write_text(json.dumps(time_exports(folder, options.name)))
+        print(f"Take {options.time} back, and run: cnnvit report STUDY --timings FILE")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

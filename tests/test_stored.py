@@ -1,0 +1,67 @@
+"""Files that earlier releases wrote, which every later one must open. Never edit tests/stored/."""
+
+import ast
+import json
+import shutil
+from importlib import import_module
+
+import pandas as pd
+import pytest
+from helpers import CNNVIT, ROOT, command, train
+from safetensors.torch import load
+
+from cnnvit.cli import main
+from cnnvit.evaluation.scorer import load_model
+from cnnvit.records import run as files
+from cnnvit.records.store import Store
+from cnnvit.study.load import load_study
+
+
+@pytest.fixture(params=sorted(path.name for path in (ROOT / "tests/stored").iterdir()))
+def stored(request, tmp_path):
+    return shutil.copytree(ROOT / "tests/stored" / request.param, tmp_path / "stored")
+
+
+@pytest.mark.fault
+def test_records_report_as_they_did_and_the_users_code_is_not_run(stored, monkeypatch):
+    monkeypatch.setenv("NETS_MUST_NOT_RUN", "1")
+    flags = ["--runs", "runs", "--timings", "timings.json", "--out", "report"]
+    code, told = command(*CNNVIT, "report", "stored.yaml", *flags, cwd=stored)
+    assert code == 0, told
+    then, now = (pd.read_csv(folder / "results.csv") for folder in (stored, stored / "report"))
+    both = then.merge(now, how="left", on=list(then)[:-1])
+    assert both["value_x"].tolist() == pytest.approx(both["value_y"].tolist(), abs=1e-9)
+    assert len(pd.read_csv(stored / "report/timing.csv")) == 6
+
+
+def test_weights_load_and_a_checkpoint_resumes(stored):
+    study, done = load_study(stored / "stored.yaml"), Store(stored / "runs")
+    cnn, own = done.jobs(study)
+    assert load_model(own, done.own(own))[1].weight.shape == (10, 192)
+    run = train(cnn, Store(stored / "unfinished"))
+    assert run.history()["attempt"].tolist() == [1, 1, 2]
+    expected = load(done.own(cnn).checked(files.WEIGHTS))
+    for name, value in load(run.checked(files.WEIGHTS)).items():  # other CPUs round otherwise
+        assert value.numpy() == pytest.approx(expected[name].numpy(), abs=5e-3)
+
+
+def test_an_export_predicts_as_it_did(stored, monkeypatch, capsys):
+    monkeypatch.chdir(stored)
+    assert main(["predict", "export", "digit.png", "--json"]) == 0
+    (now,), (then,) = map(
+        json.loads, (capsys.readouterr().out, (stored / "prediction.json").read_text())
+    )
+    assert now == pytest.approx(then, abs=1e-4)
+
+
+def test_what_copied_notebooks_call_is_still_there(stored):
+    """`cnnvit init` leaves copies in people's projects."""
+    for cells in json.loads((stored / "notebook-cells.json").read_bytes()).values():
+        nodes, known = list(ast.walk(ast.parse("\n".join(cells)))), {}
+        for node in (node for node in nodes if isinstance(node, ast.ImportFrom)):
+            module = import_module(node.module)
+            for name in (alias.name for alias in node.names):
+                known[name] = getattr(module, name, None) or import_module(f"{node.module}.{name}")
+        for node in (node for node in nodes if isinstance(node, ast.Attribute)):
+            if (owner := getattr(node.value, "id", None)) in known:
+                assert hasattr(known[owner], node.attr)
