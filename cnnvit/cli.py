@@ -67,7 +67,6 @@ def _status(options: argparse.Namespace) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     from cnnvit.pipeline.plan import Plan, find_datasets
-    from cnnvit.pipeline.publish import check_publishable
     from cnnvit.pipeline.run import run_study
 
     study, store = _open(options)
@@ -83,6 +82,8 @@ def _run(options: argparse.Namespace) -> None:
         raise Refusal("--partition, --time, --gpus and --cpus are for a cluster: add --slurm.")
     plan = Plan(study, find_datasets(study, options.data), store, options.retrain)
     if options.publish:
+        from cnnvit.pipeline.publish import check_publishable
+
         check_publishable(study, list(plan.sources))
     if options.slurm:
         resources = Resources(**asked, at_once=options.jobs or Resources.at_once)

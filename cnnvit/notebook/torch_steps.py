@@ -9,7 +9,6 @@ import torch
 
 from cnnvit.data.cache import prepare
 from cnnvit.data.dataset import is_cached, open_dataset
-from cnnvit.deploy.exports import export_runs
 from cnnvit.deploy.latency import time_runs
 from cnnvit.errors import Refusal
 from cnnvit.evaluation.stages import evaluate
@@ -108,6 +107,8 @@ def print_stages(parameters: Parameters) -> None:
 
 
 def export_study(parameters: Parameters) -> None:
+    from cnnvit.deploy.exports import export_runs  # ONNX takes seconds to import
+
     study, store = parameters.load(), parameters.store
     choose_machine("cpu")  # it sets the threads
     waiting = [job for job, run in _finished_runs(parameters) if run.awaits_export(study)]

@@ -1,8 +1,8 @@
 """What a study still lacks, and the notebooks that supply it, on this machine or on a cluster."""
 
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +16,7 @@ from cnnvit.errors import Refusal
 from cnnvit.pipeline import view
 from cnnvit.pipeline.execute import Execution, executing
 from cnnvit.pipeline.sharing import Slot
-from cnnvit.records.run import NOTEBOOK, WEIGHTS
+from cnnvit.records.run import CHECKPOINT, NOTEBOOK, WEIGHTS
 from cnnvit.records.store import Store
 from cnnvit.records.verify import verify, without_weights
 from cnnvit.study.datasets import BUILT_IN, DataName
@@ -94,6 +94,17 @@ class Plan:
     def executing(self, name: str) -> AbstractContextManager[Execution]:
         parameters = {"study": str(self.study.path), "runs": str(self.store.folder)}
         return executing(name, self.store.study_folder(self.study) / f"{name}.ipynb", parameters)
+
+    @contextmanager
+    def checking_models(self) -> Iterator[None]:
+        """Executes budget.ipynb meanwhile, unless runs only resume: those check for themselves."""
+        resuming = [(self.store.own(job) / CHECKPOINT).exists() for job in self.to_train()]
+        if resuming and all(resuming):
+            yield
+            return
+        with self.executing("budget") as budget:
+            yield
+            budget.check()
 
     def training(self, job: Job, slot: Slot) -> AbstractContextManager[Execution]:
         parameters = {

@@ -26,9 +26,8 @@ def run_study(plan: Plan, at_once: int | None) -> None:
         plan.check()
         to_train = plan.to_train()
         view.console.print(f"{plan.study.name}: {len(plan.jobs)} runs, {len(to_train)} to train")
-        with plan.executing("budget") as budget:
+        with plan.checking_models():
             devices = find_devices() if to_train else {}
-            budget.check()
         if to_train:
             _train(plan, share(len(plan.local), devices, at_once))
         plan.evaluate()

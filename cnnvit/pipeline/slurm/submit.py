@@ -65,9 +65,8 @@ def submit_study(plan: Plan, asked: Resources, out: str | None, publish: bool) -
         data = list(plan.sources.values())
         task = Task(str(study.path), data, str(store.folder), plan.retrain, slot, out, publish)
         if runs:
-            with plan.executing("budget") as budget:
-                budget.check()
-            tasks = {run: replace(task, run=run) for run in runs}
+            with plan.checking_models():
+                tasks = {run: replace(task, run=run) for run in runs}
             after.append(_submit(plan, asked, "train", tasks))
             each = f"{asked.gpus} GPUs, {asked.cpus} cores and {asked.minutes} minutes a turn"
             view.console.print(f"Submitted {len(runs)} runs as job {after[-1]}, each with {each}")
