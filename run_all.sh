@@ -11,7 +11,7 @@ has() { "$1" -P -c "import importlib.util as u, sys; sys.exit(not all(map(u.find
 needed=(cnnvit)
 target="$root"
 if [[ "${1:-}" == test ]]; then
-  needed+=(pytest nbval xdist hypothesis selenium submitit timm ruff mypy importlinter)
+  needed+=(pytest nbval xdist hatchling hypothesis selenium submitit timm ruff mypy importlinter)
   target="${root}[test]"
 fi
 
