@@ -1,6 +1,7 @@
 """The `cnnvit` command. Each subcommand imports what it needs, so that --help is instant."""
 
 import argparse
+import io
 import json
 import signal
 import sys
@@ -134,6 +135,8 @@ COMMANDS = {
 def main(arguments: list[str] | None = None) -> int:
     options = make_parser().parse_args(arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a log's encoding may lack σ, or a class's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         COMMANDS[options.command](options)
     except (Refusal, OSError) as error:

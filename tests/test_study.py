@@ -122,6 +122,8 @@ def test_any_spelling_of_a_number_is_that_number(tmp_path_factory, lr, spelling)
         ("recipe: {epochs: 0}", "recipe.epochs: "),
         ("recipe: {epochs: 1e12}", "recipe.epochs: "),
         ("recipe: {epochs: true}", "recipe.epochs: expected a number"),
+        ("models: {vit: {args: {depth: 1e9}}}", "models.vit.args.depth: "),
+        ("models: {cnn: {args: {widths: [8, 1_000_000]}}}", "models.cnn.args.widths.1: "),
         ("recipe: {lr: .nan}", "recipe.lr: "),
         ("recipe: {mean: [125, 123, 114]}", "recipe.mean.0: "),
         ("recipe:\n\tepochs: 3", "spaces, not tabs"),
@@ -134,6 +136,17 @@ def test_any_spelling_of_a_number_is_that_number(tmp_path_factory, lr, spelling)
 def test_a_mistake_is_refused_with_the_file_and_the_key(tmp_path, text, told):
     with pytest.raises(Refusal, match=f"mine.yaml.*{told}"):
         load_study(write_study(tmp_path, f"extends: paper\n{text}"))
+
+
+@pytest.mark.fault
+def test_quoted_sizes_are_numbers_and_plain_ones_keep_their_type(tmp_path):
+    args = "{width: '64', depth: 2.0, dropout: 0, mlp_width: 1_024}"
+    text = (
+        f"extends: paper\nmodels: {{vit: {{args: {args}}}}}\nselection: {{max_params: 1_100_000}}"
+    )
+    study = load_study(write_study(tmp_path, text))
+    assert str(study.models["vit"].args) == str(dict(width=64, depth=2, mlp_width=1024, dropout=0))
+    assert study.selection.max_params == 1100000
 
 
 def test_mappings_merge_lists_replace_and_null_removes(tmp_path):

@@ -10,6 +10,8 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -115,6 +117,24 @@ class Recipe(Frozen):
         return min(self.epochs, best_epoch + (self.patience or self.epochs))
 
 
+Width = Annotated[Count, Field(le=16_384)]
+Depth = Annotated[Whole, Field(ge=0, le=1000)]
+
+
+class BuiltInArgs(Frozen):
+    """Types and limits for `cnn` and `vit`. The models have the defaults, and refuse other keys."""
+
+    model_config = ConfigDict(extra="allow")
+    widths: Annotated[tuple[Width, ...], Field(min_length=1), ONE_OR_MORE] | None = None
+    depths: Annotated[tuple[Depth, ...], ONE_OR_MORE] | None = None
+    patch: Width | None = None
+    width: Width | None = None
+    depth: Depth | None = None
+    heads: Width | None = None
+    mlp_width: Annotated[Count, Field(le=65_536)] | None = None
+    dropout: Annotated[int | float, Field(ge=0, le=1)] | None = None  # 0 is not 0.0 in an id
+
+
 class Entry(Frozen):
     """One of a study's models."""
 
@@ -132,6 +152,13 @@ class Entry(Frozen):
             model, weights = split_tag(keys["model"], weights)
             return {**keys, "model": model, "weights": weights}
         return keys
+
+    @field_validator("args")
+    @classmethod
+    def _typed(cls, args: dict[str, JsonValue], info: ValidationInfo) -> dict[str, JsonValue]:
+        if info.data.get("model") not in ("cnn", "vit"):
+            return args  # to the user's own model, a quoted number may be meant as text
+        return BuiltInArgs.model_validate(args).model_dump(mode="json", exclude_unset=True)
 
 
 class Budget(Frozen):
