@@ -53,7 +53,7 @@ def test_a_study_survives_requeues_and_nothing_is_submitted_twice(
     where = [str(study.path), "--runs", str(store.folder)]
     run = ["run", *where, "--slurm", "--partition", "main", "--time", "0:20:00", "--jobs", "1"]
     code, told = command(*CNNVIT, *run)
-    assert code == 0 and "Submitted 2 runs as job 1," in told, told
+    assert code == 0 and "Submitted 2 of them as job 1," in told, told
     assert "TimeLimit=00:20:00" in command("scontrol", "show", "job", "1_1")[1]
 
     def epochs(job):
@@ -76,6 +76,7 @@ def test_a_study_survives_requeues_and_nothing_is_submitted_twice(
     told = capsys.readouterr().out
     assert "2 done" in told and f"Report: {project}/reports/local/mine/report.html" in told, told
     assert (project / "reports/local/mine/report.html").is_file()
+    assert len(list(store.folder.glob("slurm/*-time-*/*_log.out"))) == 1  # one task, not one a core
     for job in jobs:
         whole = train(job, Store(tmp_path / "whole"), choose_machine())
         assert store.own(job).checked(files.WEIGHTS) == whole.checked(files.WEIGHTS)
@@ -101,7 +102,7 @@ def test_a_cancelled_run_alone_is_submitted_again(study, store, cluster, monkeyp
     command("scancel", cancelled)
     assert main(["status", *run[1:4]]) == 0
     assert "cnn seed 29: its job ended before it started" in capsys.readouterr().out
-    assert main(run) == 0 and "Submitted 1 runs" in capsys.readouterr().out
+    assert main(run) == 0 and "Submitted 1 of them" in capsys.readouterr().out
     steps = {number: name.split("-")[2] for number, _, name in queued()}
     assert sorted(steps.values()) == ["evaluate", "time", "train", "train"]
     (evaluation,) = (number for number, step in steps.items() if step == "evaluate")

@@ -68,8 +68,10 @@ def submit_study(plan: Plan, asked: Resources, out: str | None, publish: bool) -
             with plan.checking_models():
                 tasks = {run: replace(task, run=run) for run in runs}
             after.append(_submit(plan, asked, "train", tasks))
-            each = f"{asked.gpus} GPUs, {asked.cpus} cores and {asked.minutes} minutes a turn"
-            view.console.print(f"Submitted {len(runs)} runs as job {after[-1]}, each with {each}")
+            each = f"--gpus {asked.gpus} --cpus {asked.cpus} --time {asked.minutes}"
+            view.console.print(
+                f"Submitted {len(runs)} of them as job {after[-1]}, each with {each}"
+            )
         is_new, needs = bool(runs), "afterany"
         for step, words in queue.FOLLOW_UPS.items():
             name = queue.follow_up(study, step)
@@ -102,7 +104,8 @@ def _submit(
         time=asked.minutes,
         gpus_per_node=asked.gpus or None,
         cpus_per_task=asked.cpus,
-        srun_args=[f"--cpus-per-task={asked.cpus}"],
+        # Given a whole node, srun would start the task once for each core.
+        srun_args=["--ntasks=1", f"--cpus-per-task={asked.cpus}"],
         array_parallelism=asked.at_once,
         dependency=wait,
         exclusive=True if step == "time" else None,
