@@ -7,13 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT
+from helpers import ROOT, reseal
 from markdown_it import MarkdownIt
 from matplotlib.text import Text
 
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.findings import Findings
 from cnnvit.notebook.gallery import gallery
+from cnnvit.records.formats import Completion
 from cnnvit.report import style
 from cnnvit.report.blocks import Plot, Prose, Table
 from cnnvit.report.sections import (
@@ -322,3 +323,11 @@ def test_the_page_stands_alone_in_chromium(tmp_path):
             browser.set_window_size(width, 900)
             assert each("html", "e.scrollWidth <= e.clientWidth") == [True]
         assert browser.get_log("browser") == []
+
+
+def test_the_curves_mark_the_kept_epoch_even_if_an_earlier_one_was_as_accurate(study, store):
+    run = store.own(store.jobs(study)[0])
+    reseal(run / "complete.json", Completion, best_epoch=1)
+    assert run.history()["val_top1"].argmax() > 0
+    (plot,) = training.curves(Findings(*collect(study, store)))
+    assert plot.figure.axes[0].lines[0].get_markevery() == [0]

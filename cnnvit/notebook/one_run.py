@@ -36,7 +36,8 @@ def _results(job: Job, run: Run) -> Iterator[Block]:
         f"{history['train_seconds'].sum():,.0f} s, and memory peaked at "
         f"{history['peak_memory_mib'].max():,.0f} MiB."
     )
-    yield Plot("curves", caption, learning_curves({job.study.labels[job.arch]: [history]}))
+    figure = learning_curves({job.study.labels[job.arch]: [(history, done.best_epoch)]})
+    yield Plot("curves", caption, figure)
     rows = []
     for stage in core_stages(job.study):
         table, _ = run.read_stage(stage, done.checksums[WEIGHTS])

@@ -28,7 +28,7 @@ def score_parts(components: pd.DataFrame) -> Figure:
         axes[1].axvline(0, color=GREY, linewidth=1)
         axes[1].set_title(" minus\n".join(map(short, components.index[:2])))
         axes[1].use_sticky_edges = False
-        axes[1].margins(x=0.3)
+        axes[1].margins(x=0.4)
         axes[1].xaxis.set_major_locator(MaxNLocator(4))
         name_rows(axes[1], parts.index)
     keys = zip(components, shades, strict=True)

@@ -50,6 +50,8 @@ def curves(findings: Findings) -> Iterator[Block]:
         f"{label} {listing(run.completion.best_epoch for run in own)}"
         for label, own in runs.items()
     )
-    figure = learning_curves({label: [run.history for run in own] for label, own in runs.items()})
+    figure = learning_curves(
+        {label: [(r.history, r.completion.best_epoch) for r in own] for label, own in runs.items()}
+    )
     caption = f"A line for each seed. Markers show the epochs that were kept: {kept}."
     yield Plot("learning-curves", caption, figure)
