@@ -42,4 +42,4 @@ cd "$root"
 "$python" -m ruff format --check .
 "$python" -m mypy
 "$python" -c "from importlinter.cli import lint_imports_command as lint; lint()"
-exec "$python" -m pytest -n auto --maxprocesses 4 "${@:2}"
+exec "$python" -m pytest -n auto --maxprocesses 4 --dist worksteal "${@:2}"

@@ -43,3 +43,11 @@ def trained(study, own_folders, tmp_path_factory):
 @pytest.fixture
 def store(trained, tmp_path):
     return Store(shutil.copytree(trained.folder, tmp_path / "runs"))
+
+
+def pytest_collection_modifyitems(items):
+    """Each of two workers starts on a half. The longest tests open them, so neither ends late."""
+    for name, place in (("test_slurm.py", 0), ("test_kills.py", len(items) // 2)):
+        long = [item for item in items if item.path.name == name]
+        rest = [item for item in items if item.path.name != name]
+        items[:] = [*rest[:place], *long, *rest[place:]]

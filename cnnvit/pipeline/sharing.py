@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import psutil
 
+from cnnvit.errors import Refusal
 from cnnvit.records.provenance import cores
 
 HOST_GIB_A_JOB = 2
@@ -30,10 +31,11 @@ class Slot:
 
 def find_devices() -> dict[str, float]:
     """Each device and its memory in GiB, asked of torch in another process."""
-    answer = subprocess.check_output(
-        [sys.executable, "-P", "-m", "cnnvit.training.device"], text=True
-    )
-    return json.loads(answer.splitlines()[-1])
+    words = [sys.executable, "-P", "-m", "cnnvit.training.device"]
+    answer = subprocess.run(words, capture_output=True, text=True, check=False)
+    if answer.returncode:
+        raise Refusal(f"PyTorch does not start here:\n{answer.stderr[-1000:]}")
+    return json.loads(answer.stdout.splitlines()[-1])
 
 
 def share(runs: int, devices: dict[str, float], jobs: int | None = None) -> list[Slot]:
