@@ -227,3 +227,14 @@ def test_a_model_that_cannot_be_exported_is_reported_and_excluded(store, tmp_pat
     assert (excluded["eager PyTorch"], excluded["ONNX Runtime fp32"]) == ("", "odd")
     assert export(store, tmp_path / "out", "--arch", "odd", study=study.path) == 1
     assert "cannot be exported" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.fault
+@pytest.mark.parametrize("cause", [KeyboardInterrupt(), OSError(28, "No space left on device")])
+def test_an_interrupted_conversion_is_not_stored_as_the_models_failure(monkeypatch, cause):
+    def wrapping(*_, **__):
+        raise RuntimeError("Failed to export the model") from cause
+
+    monkeypatch.setattr(torch.onnx, "export", wrapping)
+    with pytest.raises(type(cause)):
+        convert.to_onnx(nn.Flatten(), Recipe())

@@ -128,3 +128,9 @@ def test_the_pareto_set():
     models.loc["twin"] = models.loc["cnn"]
     models.loc["slower"] = models.loc["cnn"] + [0, 0, 0, 0.1, 0]
     assert firmness.pareto_set(models, RULE)[1] == ["cnn", "vit", "twin"]
+
+
+def test_without_a_criterion_the_third_model_may_lead():
+    figures = pd.DataFrame({"clean": [0.9, 0.6, 0.2], "noise": [0.1, 0.2, 0.3]}, index=[*"abc"])
+    choice = select(figures, Selection(weights={"clean": 0.5, "noise": 0.5}))
+    assert choice.ranking == ["a", "b", "c"] and choice.leader_without("clean") == "c"

@@ -58,6 +58,9 @@ class Choice:
     def margin(self) -> float:
         return float(self.margin_parts.sum())
 
+    def leader_without(self, criterion: str) -> str:
+        return str(self.components.drop(columns=criterion).sum(axis=1).idxmax())
+
 
 def utility(criterion: str, figures: Array, rule: Selection) -> Array:
     """(..., eligible models) measured figures -> the same shape, from 0 to 1, higher better."""

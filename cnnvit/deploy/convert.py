@@ -15,6 +15,7 @@ from onnxruntime import quantization
 from torch import nn
 
 from cnnvit.metrics import Array
+from cnnvit.errors import NO_ROOM
 from cnnvit.portable import normalised, open_model
 from cnnvit.study.schema import Recipe
 
@@ -28,6 +29,10 @@ class Unconvertible(Exception):
     """Why this model has no such file. It does not stop a study."""
 
 
+def _is_disk(link: BaseException, outermost: BaseException) -> bool:
+    return isinstance(link, OSError) and (link is outermost or link.errno in NO_ROOM)
+
+
 @contextmanager
 def _converting() -> Iterator[None]:
     """The converters print pages of advice, and raise whatever a model's own code leads them to."""
@@ -36,9 +41,12 @@ def _converting() -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             yield
-    except (OSError, MemoryError):  # this machine's fault, not the model's
-        raise
     except Exception as error:
+        link: BaseException | None = error
+        while link:  # they wrap even what is this machine's doing, which must not be stored
+            if isinstance(link, KeyboardInterrupt | MemoryError) or _is_disk(link, error):
+                raise link from None
+            link = link.__cause__ or link.__context__
         cause = error.__cause__ or error
         told = next(iter(str(cause).strip().splitlines()), "")
         raise Unconvertible(f"{type(cause).__name__}: {told[:200]}") from error

@@ -83,7 +83,8 @@ def _verdict(findings: Findings) -> Iterator[str]:
             largest = choice.margin_parts.idxmax()
             share = choice.margin_parts[largest] / choice.margin
             if share > 1:
-                yield f"It rests on {CRITERIA[largest]}: without that, {second} would lead."
+                instead = label(choice.leader_without(largest))
+                yield f"It rests on {CRITERIA[largest]}: without that, {instead} would lead."
             else:
                 yield f"The largest part of it, {share:.0%}, comes from {CRITERIA[largest]}."
     for arch, reasons in choice.excluded.items():
