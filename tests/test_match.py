@@ -43,7 +43,8 @@ def test_a_list_of_widths_is_matched_to_another_model():
     assert cnnvit.count_macs(built) == pytest.approx(cnnvit.count_macs(rival), rel=0.03)
 
 
-def test_the_nearest_is_shown_when_nothing_matches():
+def test_the_nearest_is_shown_when_nothing_matches(monkeypatch):
+    monkeypatch.setattr("cnnvit.models.search.REACH", 3)  # so that it soon has tried them all
     sizes = {
         depth: count_params(cnnvit.build_model("vit", 10, **SMALL | {"depth": depth}))
         for depth in (4, 5)

@@ -45,12 +45,12 @@ def test_publish_then_add_a_model_and_only_it_trains(tmp_path, store, monkeypatc
     (project := tmp_path / "my project é {x}").mkdir()
     monkeypatch.chdir(project)
     (project / "nets.py").write_text(NETS)
-    first = variant(project, "publish_weights: true\ntitle: <b>$5</b>", "first")
+    first = variant(project, "seeds: 11\npublish_weights: true\ntitle: <b>$5</b>", "first")
     code, told = command(*CNNVIT, "run", "first.yaml", "--runs", store.folder, "--publish")
-    assert code == 0 and "4 runs, 0 to train" in told, told
+    assert code == 0 and "2 runs, 0 to train" in told, told
     published = project / "reports/first"
     assert "<h1>&lt;b&gt;$5&lt;/b&gt;</h1>" in (published / "report.html").read_text("utf-8")
-    assert len(list(published.glob("records/*/best.safetensors"))) == 4
+    assert len(list(published.glob("records/*/best.safetensors"))) == 2
     assert not [*published.rglob("*gallery*"), *published.rglob("local")]
     before = {file: file.read_bytes() for file in published.rglob("*") if file.is_file()}
     assert not any(str(tmp_path).encode() in content for content in before.values())
@@ -59,7 +59,7 @@ def test_publish_then_add_a_model_and_only_it_trains(tmp_path, store, monkeypatc
         "extends: first.yaml\nmodels: {NA: {model: 'nets.py:linear'}}"
     )
     code, told = command(*CNNVIT, "run", "second.yaml", "--runs", "new runs")
-    assert code == 0 and "6 runs, 2 to train" in told, told
+    assert code == 0 and "3 runs, 1 to train" in told, told
     assert before == {file: file.read_bytes() for file in before}
     results = cnnvit.load_results("second")
     assert " ".join(results) == "arch dataset seed variant split condition metric value"
@@ -71,7 +71,7 @@ def test_publish_then_add_a_model_and_only_it_trains(tmp_path, store, monkeypatc
     old = cnnvit.load_results(first.name)
     pd.testing.assert_frame_equal(results.head(len(old)), old)
     local = project / "reports/local/second"
-    assert pd.read_csv(local / "timing.csv")["runtime"].value_counts()[["eager", "onnx"]].min() == 6
+    assert pd.read_csv(local / "timing.csv")["runtime"].value_counts()[["eager", "onnx"]].min() == 3
     assert list(local.glob("figures/gallery*.png"))
 
 

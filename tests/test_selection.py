@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from cnnvit.analysis import firmness
 from cnnvit.analysis.selection import select
 from cnnvit.study.load import load_study
-from cnnvit.study.schema import Reference, Weights
+from cnnvit.study.schema import Reference, Selection, Weights
 
 RULE = load_study("paper").selection
 # Only gaps are known: 5.34 and 7.87 points, about 0.018 of ECE, about 3.3 times the latency.

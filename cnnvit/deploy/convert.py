@@ -14,8 +14,8 @@ import torch
 from onnxruntime import quantization
 from torch import nn
 
-from cnnvit.metrics import Array
 from cnnvit.errors import NO_ROOM
+from cnnvit.metrics import Array
 from cnnvit.portable import normalised, open_model
 from cnnvit.study.schema import Recipe
 
