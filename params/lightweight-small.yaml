@@ -1,4 +1,4 @@
-# `lightweight` reduced until it fits 2 CPU cores: an estimated hour or two, as it has not been run.
+# `lightweight` reduced until it fits 2 CPU cores: a little over an hour without bf16.
 # Its two subsets are not shipped: give your own with --data, once for each. It needs the timm extra.
 extends: lightweight
 title: Seven lightweight CNNs, reduced
@@ -7,7 +7,8 @@ note: >-
   of 20, subsets of 10,000 training images, and random initial weights for all but one model. The
   subsets are of CIFAR-10 (Alex Krizhevsky, Vinod Nair, Geoffrey Hinton and the students who labelled
   it) and of Tiny ImageNet (Stanford's CS231n, from ImageNet and its labellers). Tiny ImageNet comes
-  from ImageNet, which flatters pretraining.
+  from ImageNet, which flatters pretraining. The published runs shared their machine with other
+  work while they trained, so do not compare their training speeds.
 data: [../data/cifar10-subset, ../data/tiny-imagenet-subset.zip]
 models:
   squeezenet: {weights: null}
@@ -24,4 +25,9 @@ models:
     weights: "timm:resnet18.a1_in1k"
     label: ResNet18 pretrained
 recipe: {epochs: 3, image_size: 64}
-evaluation: {robustness_images: 200, target_accuracy: 0.8, exports: []}
+evaluation:
+  corruptions: false
+  robustness_images: 200
+  adaptation_images: 0
+  target_accuracy: 0.8
+  exports: []
