@@ -44,7 +44,7 @@ def test_a_list_of_widths_is_matched_to_another_model():
 
 
 def test_the_nearest_is_shown_when_nothing_matches(monkeypatch):
-    monkeypatch.setattr("cnnvit.models.match.SECONDS", 8)  # the nearest is among the first few tried
+    monkeypatch.setattr("cnnvit.models.match.SECONDS", 8)  # the nearest comes early
     sizes = {
         depth: count_params(cnnvit.build_model("vit", 10, **SMALL | {"depth": depth}))
         for depth in (4, 5)

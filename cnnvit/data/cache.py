@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from cnnvit.data.decoding import Contents, decode_source
 from cnnvit.data.forms import find_source, read_digits
 from cnnvit.data.source import Source
 from cnnvit.errors import Refusal, writing
-from cnnvit.lock import locked
+from cnnvit.lock import is_held, locked
 from cnnvit.study.datasets import ARCHIVES, BUILT_IN, DataName, name_data
 from cnnvit.study.fingerprint import digest
 
@@ -29,6 +30,8 @@ def _root() -> Path:
 
 @contextmanager
 def _lock() -> Iterator[None]:
+    if is_held(_root() / "lock"):
+        print("Waiting for another process, which is filling the cache", file=sys.stderr)
     with locked(_root() / "lock"), writing(_root()):
         for scratch in _root().glob("tmp*"):  # of a process that was killed
             shutil.rmtree(scratch, ignore_errors=True)

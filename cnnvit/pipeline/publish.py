@@ -1,5 +1,6 @@
 """`cnnvit report`: executes the report notebooks and gathers what they made in one folder."""
 
+import json
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
@@ -101,6 +102,7 @@ def _without_paths(path: Path, study: Study) -> nbformat.NotebookNode:
         tags = cell.metadata.get("tags")
         cell.metadata = {"tags": tags} if tags else {}
         if tags == ["injected-parameters"]:
-            cell.source, cell.id = f"# Parameters\nstudy = {named!r}", "injected"
+            cell.source = f"# Parameters\nstudy = {json.dumps(named, ensure_ascii=False)}"
+            cell.id = "injected"
     nbformat.write(notebook, path)
     return notebook
