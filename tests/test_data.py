@@ -24,7 +24,7 @@ from cnnvit.data.split import hold_out
 from cnnvit.errors import Refusal
 from cnnvit.study.datasets import ARCHIVES, BUILT_IN
 from cnnvit.study.load import load_study
-from cnnvit.study.schema import Recipe
+from cnnvit.study.recipe import Recipe
 
 FINE, COARSE = ["ant", "bee", "cat"], ["insects", "mammals"]
 RNG = np.random.default_rng(0)

@@ -10,7 +10,7 @@ from torchvision.transforms import functional as reference
 
 from cnnvit.data.distort import ORDERS, distort, draw_distortions
 from cnnvit.study.load import load_study
-from cnnvit.study.schema import Recipe
+from cnnvit.study.recipe import Recipe
 
 LIGHTWEIGHT = load_study("lightweight").recipe
 CHANGES = [

@@ -21,7 +21,7 @@ from cnnvit.deploy import convert, exports
 from cnnvit.records.formats import Trial
 from cnnvit.report.sections import answer, deployment
 from cnnvit.study.load import load_study
-from cnnvit.study.schema import Recipe
+from cnnvit.study.recipe import Recipe
 
 MODELS = [
     *("cnn", "vit", "examples/mixer/mixer.py:Mixer"),

@@ -14,7 +14,7 @@ from torchvision.transforms import functional as tv
 
 from cnnvit import build_model, count_macs
 from cnnvit.data.augment import channel_statistics, crop_and_flip, draw_views, normalise
-from cnnvit.study.schema import Recipe
+from cnnvit.study.recipe import Recipe
 from cnnvit.training.device import Machine
 from cnnvit.training.fast import accelerated, place, word_dropout
 from cnnvit.training.wide_norm import wide_batch_norm

@@ -19,7 +19,7 @@ from cnnvit.errors import Refusal
 from cnnvit.portable import decode
 from cnnvit.records.store import Store
 from cnnvit.study.identity import plan_jobs
-from cnnvit.study.schema import Recipe
+from cnnvit.study.recipe import Recipe
 from cnnvit.training.attempt import train_run
 
 

@@ -16,7 +16,7 @@ from cnnvit.records import run as files
 from cnnvit.records.provenance import disagreements
 from cnnvit.records.store import Store
 from cnnvit.study.load import load_study
-from cnnvit.study.schema import Recipe
+from cnnvit.study.recipe import Recipe
 from cnnvit.training import device, loop, probes
 from cnnvit.training.attempt import train_run
 

@@ -110,6 +110,7 @@ def _different_splits(records: list[Record]) -> list[str]:
 def _different_source(records: list[Record]) -> list[str]:
     """Compares each two versions of the code once, however many runs they made."""
     made: dict[tuple[str, Code], list[str]] = {}
+    recipes = {record.job.arch: record.job.spec.recipe for record in records}
     for record in records:
         code = record.completion.attempts[-1].code
         made.setdefault((record.job.arch, code), []).append(record.job.title)
@@ -118,7 +119,8 @@ def _different_source(records: list[Record]) -> list[str]:
         f"{', '.join(made[b])} ({b[1].fingerprint}): {'; '.join(reasons)}. "
         "Delete the older runs, or for published ones add --retrain, and `cnnvit run` again."
         for a, b in combinations(made, 2)
-        if (reasons := disagreements(a[1], b[1], same_model=a[0] == b[0]))
+        if recipes[a[0]] == recipes[b[0]]  # a probe is of one recipe
+        and (reasons := disagreements(a[1], b[1], same_model=a[0] == b[0]))
     ]
 
 

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-from cnnvit.study.schema import Recipe
+from cnnvit.study.recipe import Recipe
 from cnnvit.training.device import Machine
 from cnnvit.training.fast import keep_freed_memory
 from cnnvit.training.loop import fit, learning_rate, start

@@ -10,7 +10,7 @@ import pandas as pd
 from cnnvit.data import kin
 from cnnvit.data.cache import look_into, name_of
 from cnnvit.data.dataset import open_dataset
-from cnnvit.study.schema import Recipe
+from cnnvit.study.recipe import Recipe
 
 MOST_LISTED = 10
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cnnvit.study.schema import Recipe
+from cnnvit.study.recipe import Recipe
 
 
 def draw_views(count: int, recipe: Recipe) -> Tensor:

@@ -13,7 +13,7 @@ from cnnvit.data.source import UNSPLIT
 from cnnvit.data.split import hold_out, three_ways
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
-from cnnvit.study.schema import Recipe
+from cnnvit.study.recipe import Recipe
 
 TEST_FRACTION = 0.2  # of a data set that brings no splits
 

@@ -18,7 +18,7 @@ from cnnvit.data.split import pixel_hash
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 from cnnvit.portable import UNREADABLE, resize
-from cnnvit.study.schema import Frozen
+from cnnvit.study.values import Frozen
 
 MOST_THREADS = 4  # each holds a few copies of one photo
 

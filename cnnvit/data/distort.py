@@ -6,7 +6,7 @@ from itertools import permutations
 import torch
 from torch import Tensor
 
-from cnnvit.study.schema import Jitter, Recipe, ResizedCrop
+from cnnvit.study.recipe import Jitter, Recipe, ResizedCrop
 
 ATTEMPTS = 10
 ORDERS = tuple(permutations(range(4)))

@@ -17,7 +17,7 @@ from torch import nn
 from cnnvit.errors import NO_ROOM
 from cnnvit.metrics import Array
 from cnnvit.portable import normalised, open_model
-from cnnvit.study.schema import Recipe
+from cnnvit.study.recipe import Recipe
 
 METHODS = ("static", "dynamic")
 TOLERANCE = 1e-3  # of the largest logit; a faithful file is within about 1e-6

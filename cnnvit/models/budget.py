@@ -42,7 +42,7 @@ def check_logits(model: nn.Module, size: int, classes: int) -> None:
 
 
 def costs(study: Study, classes: int) -> pd.DataFrame:
-    """Each arch's params and macs, and by what share each exceeds the smallest."""
+    """Each arch's params and macs, and by what share each exceeds its tier's smallest."""
     size, rows = study.recipe.image_size, {}
     for arch in study.models:
         model = build_arch(study, arch, classes, loaded=False)
@@ -52,7 +52,9 @@ def costs(study: Study, classes: int) -> pd.DataFrame:
         except Refusal as error:
             raise Refusal(f"{study.path}: models.{arch}: {error}") from error
     table = pd.DataFrame.from_dict(rows, orient="index")
-    return table.join((table / table.min() - 1).add_suffix("_gap"))
+    tiers = [entry.tier or "" for entry in study.models.values()]
+    gaps = table / table.groupby(pd.Series(tiers, table.index)).transform("min") - 1
+    return table.join(gaps.add_suffix("_gap"))
 
 
 def check_budget(study: Study, classes: int) -> pd.DataFrame:
@@ -61,9 +63,10 @@ def check_budget(study: Study, classes: int) -> pd.DataFrame:
     if study.budget:
         missed = [
             f"  {arch} has {table.at[arch, cost]:,} {name}, {gap:.2%} more than "
-            f"{table[cost].idxmin()}'s {table[cost].min():,}"
+            f"{tier[cost].idxmin()}'s {tier[cost].min():,}"
+            for tier in (table.loc[archs] for archs in study.tiers.values())
             for cost, name in (("params", "parameters"), ("macs", "MACs"))
-            for arch, gap in table[f"{cost}_gap"].items()
+            for arch, gap in tier[f"{cost}_gap"].items()
             if gap > study.budget.tolerance
         ]
         if missed:

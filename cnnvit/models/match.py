@@ -103,8 +103,9 @@ def _starting_value(model: str, name: str, given: dict[str, Any], size: int) -> 
 def match_arch(
     study: Study, arch: str, free: Sequence[str], classes: int, target: str | Target | None = None
 ) -> Match:
-    """To `target`, which may be an arch; by default to all the study's other models."""
-    rivals = [target] if target else [other for other in study.models if other != arch]
+    """To `target`, which may be an arch; by default to the other models of its tier."""
+    tier = next((archs for archs in study.tiers.values() if arch in archs), [])
+    rivals = [target] if target else [other for other in tier if other != arch]
     for name in (arch, *rivals):
         if isinstance(name, str) and name not in study.models:
             raise Refusal(f"{study.name} has no arch {name!r}. {nearest(name, study.models)}")

@@ -1,9 +1,13 @@
 """The vision transformer: 955,236 parameters and 67,614,976 MACs at its defaults (100 classes)."""
 
 import math
+from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+
+from cnnvit.models.cnn import conv_norm
 
 
 @torch.no_grad()
@@ -54,7 +58,11 @@ class EncoderBlock(nn.Module):
 
 
 class ViT(nn.Module):
-    """Patches and a class token, learned positions, pre-norm blocks, a head on the class token."""
+    """Patches and a class token, learned positions, pre-norm blocks, a head on the class token.
+
+    `stem` lists the widths of 3x3 convolutions that come first. As in the CNN, each but the first
+    halves the image, and a token still stands for `patch` by `patch` pixels.
+    """
 
     def __init__(
         self,
@@ -66,11 +74,16 @@ class ViT(nn.Module):
         heads: int = 4,
         mlp_width: int = 256,
         dropout: float = 0.1,
+        stem: Sequence[int] = (),
     ) -> None:
         super().__init__()
         if image_size % patch:
             raise ValueError(f"image size {image_size} must be a multiple of patch {patch}")
-        self.embed = nn.Conv2d(3, width, patch, stride=patch)
+        shrunk = 2 ** len(stem[1:])
+        if patch % shrunk:
+            raise ValueError(f"patch {patch} must be a multiple of {shrunk}, the stem's stride")
+        channels = (3, *stem)
+        self.embed = nn.Conv2d(channels[-1], width, patch // shrunk, stride=patch // shrunk)
         self.class_token = nn.Parameter(torch.empty(1, 1, width))
         self.positions = nn.Parameter(torch.empty(1, 1 + (image_size // patch) ** 2, width))
         self.blocks = nn.Sequential(
@@ -83,10 +96,13 @@ class ViT(nn.Module):
                 truncated_normal_(parameter)
             elif name.endswith("bias"):
                 nn.init.zeros_(parameter)
+        self.stem = nn.Sequential()
+        for place, (inputs, outputs) in enumerate(pairwise(channels)):
+            self.stem.extend([*conv_norm(inputs, outputs, 3, 2 if place else 1), nn.ReLU()])
 
     def forward(self, images: Tensor) -> Tensor:
         """(batch, 3, size, size) -> (batch, classes) logits."""
-        patches = self.embed(images).flatten(2).transpose(1, 2)
+        patches = self.embed(self.stem(images)).flatten(2).transpose(1, 2)
         x = torch.cat([self.class_token.expand(patches.shape[0], -1, -1), patches], dim=1)
         x = self.blocks(x + self.positions)
         logits: Tensor = self.head(self.norm(x[:, 0]))

@@ -5,7 +5,6 @@ from cnnvit.models.budget import build_arch, check_budget
 from cnnvit.models.match import Target, describe, match_arch
 from cnnvit.notebook.parameters import Parameters
 from cnnvit.study.datasets import BUILT_IN, DataName
-from cnnvit.study.identity import plan_jobs
 
 
 def _datasets(parameters: Parameters) -> list[DataName]:
@@ -40,10 +39,13 @@ def print_budget(parameters: Parameters) -> None:
                 f"{macs:,} MACs (+{macs_gap:.2%})"
             )
     if study.budget:
-        print(f"Matched within {study.budget.tolerance:.2%}.")
+        where = " in each tier" if len(study.tiers) > 1 else ""
+        print(f"Matched within {study.budget.tolerance:.2%}{where}.")
     else:
         print("The study declares no matched budget.")
-    waiting = [j for j in plan_jobs(study, datasets) if not parameters.store.find(j).is_complete]
+    store = parameters.store
+    jobs = store.trials(study, datasets) or store.jobs(study, datasets)
+    waiting = [job for job in jobs if not store.find(job).is_complete]
     for job in {job.arch: job for job in waiting if job.spec.weights}.values():
         build_arch(study, job.arch, job.dataset.classes)
         print(f"{job.arch}: its pretrained weights are here, and fit.")

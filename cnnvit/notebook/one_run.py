@@ -38,6 +38,8 @@ def _results(job: Job, run: Run) -> Iterator[Block]:
     )
     figure = learning_curves({job.study.labels[job.arch]: [(history, done.best_epoch)]})
     yield Plot("curves", caption, figure)
+    if job.trial:
+        return
     rows = []
     for stage in core_stages(job.study):
         table, _ = run.read_stage(stage, done.checksums[WEIGHTS])

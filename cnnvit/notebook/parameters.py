@@ -12,7 +12,8 @@ from cnnvit import places
 from cnnvit.errors import Refusal, nearest
 from cnnvit.records.store import Store
 from cnnvit.study.load import explain, load_study
-from cnnvit.study.schema import Epochs, Frozen, Seed, Study, Text
+from cnnvit.study.schema import Study
+from cnnvit.study.values import Count, Epochs, Frozen, Seed, Text
 
 INJECTED_HEADER = "# Parameters\n"
 
@@ -28,6 +29,7 @@ class Parameters(Frozen):
     study: Text
     arch: Text = "cnn"
     seed: Seed = 11
+    trial: Count | None = None
     data: str | None = None
     epochs: Epochs | None = None
     device: Text = "auto"

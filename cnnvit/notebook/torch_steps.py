@@ -37,26 +37,35 @@ class Training:
 def plan_training(parameters: Parameters) -> Training:
     """Checks everything that can be checked before training, quickest first."""
     study, machine = parameters.load(), choose_machine(parameters.device)
-    plan_job(study, parameters.arch, parameters.seed, BUILT_IN["digits"])  # before any download
+    plan_job(study, parameters.arch, parameters.seed, BUILT_IN["digits"], parameters.trial)
     if len(study.data) > 1 and not parameters.data:
         raise Refusal(f"{study.name} has several data sets: choose one with -p data NAME.")
     dataset = prepare(parameters.data or study.data[0], study.recipe.image_size, study.skip_broken)
-    job = plan_job(study, parameters.arch, parameters.seed, dataset)
+    whole = parameters.model_copy(update={"epochs": None}).load()
+    job = plan_job(study, parameters.arch, parameters.seed, dataset, parameters.trial)
+    if study.search and not job.trial:
+        try:
+            winner = parameters.store.winner(whole, job.arch, dataset)
+        except Refusal as error:
+            raise Refusal(f"{error} To train one trial, add -p trial NUMBER.") from None
+        job = plan_job(study, job.arch, job.seed, dataset, winner.trial).with_seed(job.seed)
     cost = check_budget(study, dataset.classes).loc[job.arch]
     if len(study.data) == 1:
         parameters.store.bind(study, [dataset], keep_others=True)
 
-    recipe = study.recipe
+    recipe = job.spec.recipe
     splits = open_dataset(dataset.digest, recipe).splits
     per_epoch = len(batch_sizes(len(splits["train"]), recipe.batch_size))
     print(f"Run {job.spec.id}: {job.arch}, seed {job.seed}, on {dataset.name}")
+    if job.trial:
+        print(f"Trial {job.trial} of {len(study.trials)}, which will meet no test image")
     print(f"{cost['params']:,.0f} parameters, {cost['macs']:,.0f} MACs")
     print(", ".join(f"{len(split):,} {name}" for name, split in splits.items()), "images")
     print(f"{recipe.epochs} epochs of {per_epoch:,} steps: {recipe.epochs * per_epoch:,} steps")
     if recipe.patience:
         print(f"It stops after {recipe.patience} epochs without a better one.")
-    if (full := parameters.model_copy(update={"epochs": None}).load().recipe) != recipe:
-        print(f"{study.name} has {full.epochs} epochs, so this run does not count towards it.")
+    if (epochs := whole.recipe.epochs) != recipe.epochs:
+        print(f"{study.name} has {epochs} epochs, so this run does not count towards it.")
     return Training(job, parameters.store.own(job), machine)
 
 
@@ -70,7 +79,8 @@ def train(training: Training) -> None:
         f"step {p.step:,}/{p.steps:,}, {clock(p.seconds_left)} left"
         for p in train_run(job, training.run, machine)
     )
-    list(evaluate([(job, training.run)], core_stages(job.study), machine))
+    if not job.trial:
+        list(evaluate([(job, training.run)], core_stages(job.study), machine))
 
 
 def _finished_runs(parameters: Parameters) -> list[tuple[Job, Run]]:

@@ -20,7 +20,7 @@ from cnnvit.records.run import CHECKPOINT, NOTEBOOK, WEIGHTS
 from cnnvit.records.store import Store
 from cnnvit.records.verify import verify, without_weights
 from cnnvit.study.datasets import BUILT_IN, DataName
-from cnnvit.study.identity import Job, plan_jobs
+from cnnvit.study.identity import Job
 from cnnvit.study.schema import Study
 from cnnvit.study.stages import all_stages
 
@@ -47,18 +47,35 @@ class Plan:
     retrain: bool
 
     @cached_property
+    def searching(self) -> bool:
+        """Whether trials were left when this was first asked. A new plan follows the search."""
+        return bool(self._untrained(self.store.trials(self.study, list(self.sources))))
+
+    @cached_property
     def jobs(self) -> list[Job]:
-        return plan_jobs(self.study, list(self.sources))
+        """The trials while the search lasts, and then the study's runs."""
+        listed = self.store.trials if self.searching else self.store.jobs
+        return listed(self.study, list(self.sources))
+
+    def _is_local(self, job: Job) -> bool:
+        return self.retrain or not self.store.published(job)
 
     @property
     def local(self) -> list[Job]:
         """The runs that no published record serves."""
-        return [job for job in self.jobs if self.retrain or not self.store.published(job)]
+        return list(filter(self._is_local, self.jobs))
+
+    def _untrained(self, jobs: list[Job]) -> list[Job]:
+        return [job for job in jobs if self._is_local(job) and not self.store.own(job).is_complete]
 
     def to_train(self) -> list[Job]:
-        """By seed, so that every model has a result early. Two archs may be one run."""
-        left = {job.spec.id: job for job in self.local if not self.store.own(job).is_complete}
-        return sorted(left.values(), key=lambda job: job.seed)
+        """By seed or trial, so that every model has a result early. Two archs may be one run."""
+        left = {job.spec.id: job for job in self._untrained(self.jobs)}
+        return sorted(left.values(), key=lambda job: job.trial or job.seed)
+
+    def describe(self) -> str:
+        kind = "trials" if self.searching else "runs"
+        return f"{self.study.name}: {len(self.jobs)} {kind}, {len(self.to_train())} to train"
 
     def lacking(self, jobs: list[Job] | None = None) -> int:
         """How many evaluations are not stored."""
@@ -80,11 +97,12 @@ class Plan:
         for job in self.jobs:
             if job not in to_train and (run := self.store.find(job)).is_complete:
                 verify(run, job.spec)
-                if self.lacking([job]) and not (run / WEIGHTS).exists():
+                if not job.trial and self.lacking([job]) and not (run / WEIGHTS).exists():
                     raise Refusal(f"{job.title} cannot be evaluated anew: {without_weights(run)}")
         for dataset, source in self.sources.items():
             own = [job for job in self.jobs if job.dataset == dataset]
-            if any(job in to_train for job in own) or self.lacking(own) or self.unscored(own):
+            to_score = self.searching or self.lacking(own) or self.unscored(own)
+            if to_score or any(job in to_train for job in own):
                 prepare(source, study.recipe.image_size, study.skip_broken)
                 test = open_dataset(dataset.digest, study.recipe).splits["test"]
                 if study.evaluation.official_corruptions:
@@ -114,6 +132,7 @@ class Plan:
             "data": self.sources[job.dataset],
             "device": slot.device,
             "runs": str(self.store.folder),
+            **({"trial": job.trial} if job.trial else {}),
         }
         return executing("train", self.store.own(job) / NOTEBOOK, parameters, slot.environment())
 

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 
 from cnnvit.errors import Refusal
 from cnnvit.lock import locked
@@ -24,11 +25,14 @@ def run_study(plan: Plan, at_once: int | None) -> None:
     """Everything but the report."""
     with driving(plan):
         plan.check()
-        to_train = plan.to_train()
-        view.console.print(f"{plan.study.name}: {len(plan.jobs)} runs, {len(to_train)} to train")
+        view.console.print(plan.describe())
         with plan.checking_models():
-            devices = find_devices() if to_train else {}
-        if to_train:
+            devices = find_devices() if plan.to_train() else {}
+        if plan.searching:
+            _train(plan, share(len(plan.local), devices, at_once))
+            (plan := replace(plan)).check()
+            view.console.print(plan.describe())
+        if plan.to_train():
             _train(plan, share(len(plan.local), devices, at_once))
         plan.evaluate()
         plan.time()

@@ -12,11 +12,15 @@ from cnnvit.study.schema import Study
 
 
 def print_status(study: Study, store: Store) -> None:
-    jobs, notes = store.jobs(study), []
+    jobs, notes = store.trials(study), []
+    if store.is_searching(study):
+        notes.append("Each model's best trial then runs on the other seeds.")
+    else:
+        jobs = store.jobs(study)
     try:
         tickets = queue.tickets(store)
     except Refusal as error:  # the records still tell most of it
-        tickets, notes = {}, [str(error)]
+        tickets, notes = {}, [*notes, str(error)]
     rows = standings(store, jobs)
     for place, row in enumerate(rows):
         ticket = tickets.get(row.job.spec.folder_name)

@@ -4,8 +4,9 @@ from typing import Literal
 
 from cnnvit.study.datasets import DataName
 from cnnvit.study.fingerprint import digest
-from cnnvit.study.schema import Frozen, Timing
+from cnnvit.study.schema import Timing
 from cnnvit.study.stages import Stage
+from cnnvit.study.values import Frozen
 
 FORMAT = 1
 

@@ -14,7 +14,8 @@ from cnnvit import places
 from cnnvit.records.formats import Code, Hardware
 from cnnvit.study.fingerprint import fingerprint
 
-TRAINING_SOURCE = ("training/*.py", "models/*.py", "data/augment.py", "data/distort.py")
+AUGMENTS = ("augment", "distort", "mix")
+TRAINING_SOURCE = ("training/*.py", "models/*.py", *(f"data/{name}.py" for name in AUGMENTS))
 # Float64 losses agree to about 1e-10 between CPUs. Dropping weight decay moves them by 1e-5.
 PROBE_TOLERANCE = 1e-7
 

@@ -5,10 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from cnnvit.errors import Refusal
 from cnnvit.lock import is_held, other_host
+from cnnvit.metrics import Array
 from cnnvit.records.files import checksum, read_checked, read_sealed, write_atomic, write_sealed
 from cnnvit.records.formats import (
     Attempt,
@@ -26,6 +28,13 @@ from cnnvit.study.stages import Stage, export_stages
 SPEC, HISTORY, WEIGHTS, COMPLETE = "spec.json", "history.csv", "best.safetensors", "complete.json"
 CHECKPOINT, ATTEMPTS, PROGRESS = "local/checkpoint.pt", "local/attempts.json", "local/progress.json"
 LOCK, NOTEBOOK = "local/lock", "local/train.ipynb"
+# Significant bits of each per-image score. The rest would double a record's size.
+BITS = {"confidence": 16, "nll": 8, "brier": 8}
+
+
+def rounded(values: Array, bits: int) -> Array:
+    fractions, exponents = np.frexp(values)
+    return np.ldexp(np.round(fractions * 2**bits), exponents - bits)
 
 
 @dataclass(frozen=True)
@@ -80,9 +89,11 @@ class Run:
         self, stage: Stage, table: pd.DataFrame, weights: str, temperature: float | None = None
     ) -> None:
         floats = [column for column in table if table[column].dtype.kind == "f"]
+        table = table.assign(**{c: rounded(table[c].to_numpy(), BITS[c]) for c in floats})
         content = table.to_parquet(
             index=False,
             compression="zstd",
+            compression_level=12,
             use_byte_stream_split=floats,
             use_dictionary=[column for column in table if column not in floats],
             store_schema=False,

@@ -11,8 +11,9 @@ from cnnvit.lock import locked
 from cnnvit.records.files import read_sealed, write_sealed
 from cnnvit.records.formats import DataBinding
 from cnnvit.records.run import WEIGHTS, Run
+from cnnvit.records.verify import verify
 from cnnvit.study.datasets import BUILT_IN, DataName
-from cnnvit.study.identity import Job, plan_jobs
+from cnnvit.study.identity import Job, plan_jobs, plan_trials
 from cnnvit.study.schema import Study
 
 BINDING = "datasets.json"
@@ -71,10 +72,41 @@ class Store:
         published = (root / "reports" / study.name / "records" / BINDING for root in places.roots())
         return next(filter(None, (_bound(path, study) for path in published)), None)
 
-    def jobs(self, study: Study) -> list[Job]:
+    def _datasets(self, study: Study) -> list[DataName]:
         if datasets := self.datasets(study):
-            return plan_jobs(study, datasets)
+            return datasets
         raise Refusal(f"{study.name} has no runs on its data in {self.folder}: `cnnvit run` it.")
+
+    def trials(self, study: Study, datasets: list[DataName] | None = None) -> list[Job]:
+        return [
+            trial
+            for dataset in datasets or self._datasets(study)
+            for arch in study.models
+            for trial in plan_trials(study, arch, dataset)
+        ]
+
+    def winner(self, study: Study, arch: str, dataset: DataName) -> Job:
+        """The trial with the best validation top-1. A tie keeps the earlier one."""
+        runs = [(trial, self.find(trial)) for trial in plan_trials(study, arch, dataset)]
+        if left := [trial.title for trial, run in runs if not run.is_complete]:
+            raise Refusal(
+                f"{study.name}'s search has not ended: it lacks {', '.join(left)}. "
+                "`cnnvit run` goes on with it."
+            )
+        for trial, run in runs:
+            verify(run, trial.spec)
+        return max(runs, key=lambda pair: pair[1].history()["val_top1"].max())[0]
+
+    def is_searching(self, study: Study) -> bool:
+        return not all(self.find(trial).is_complete for trial in self.trials(study))
+
+    def jobs(self, study: Study, datasets: list[DataName] | None = None) -> list[Job]:
+        """Each model and seed. Where the study has a search, they follow its winners."""
+        datasets = datasets or self._datasets(study)
+        if not study.search:
+            return plan_jobs(study, datasets)
+        winners = [self.winner(study, arch, data) for data in datasets for arch in study.models]
+        return [winner.with_seed(seed) for winner in winners for seed in study.seeds]
 
 
 def write_binding(folder: Path, study: Study, datasets: list[DataName]) -> None:

@@ -10,7 +10,8 @@ from cnnvit.lock import locked
 from cnnvit.records.formats import Hardware, TimingRecord
 from cnnvit.records.run import LOCK
 from cnnvit.records.store import Store
-from cnnvit.study.schema import Frozen, Positive, Study, Timing
+from cnnvit.study.schema import Study, Timing
+from cnnvit.study.values import Frozen, Positive
 
 AGAIN = "Make a new folder with `cnnvit export --all`, and time that."
 

@@ -1,6 +1,7 @@
 """What names a data set, and the built-in ones, whose digests are pinned."""
 
-from cnnvit.study.schema import Frozen, Study
+from cnnvit.study.schema import Study
+from cnnvit.study.values import Frozen
 
 
 class DataName(Frozen):

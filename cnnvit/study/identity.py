@@ -1,7 +1,7 @@
 """What was asked for: a run's spec and its id."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -10,7 +10,9 @@ from pydantic import JsonValue
 from cnnvit.errors import Refusal, nearest
 from cnnvit.study.datasets import DataName
 from cnnvit.study.fingerprint import digest, fingerprint
-from cnnvit.study.schema import Frozen, Recipe, Seed, Study
+from cnnvit.study.recipe import Recipe
+from cnnvit.study.schema import Study
+from cnnvit.study.values import Frozen, Seed
 from cnnvit.study.weights import LIBRARIES, identify
 
 
@@ -36,12 +38,13 @@ class RunSpec(Frozen):
 
 @dataclass(frozen=True)
 class Job:
-    """One cell of a study's grid."""
+    """One cell of a study's grid, or one trial of its search."""
 
     study: Study
     arch: str
     dataset: DataName
     spec: RunSpec
+    trial: int | None = None  # from 1
 
     @property
     def seed(self) -> int:
@@ -50,12 +53,21 @@ class Job:
     @property
     def title(self) -> str:
         on = f" on {self.dataset.name}" if len(self.study.data) > 1 else ""
-        return f"{self.arch} seed {self.seed}{on}"
+        which = f"trial {self.trial}" if self.trial else f"seed {self.seed}"
+        return f"{self.arch} {which}{on}"
+
+    def with_seed(self, seed: int) -> "Job":
+        """The same model and recipe, as a run of the study."""
+        return replace(self, spec=self.spec.model_copy(update={"seed": seed}), trial=None)
 
 
-def plan_job(study: Study, arch: str, seed: int, dataset: DataName) -> Job:
+def plan_job(
+    study: Study, arch: str, seed: int, dataset: DataName, trial: int | None = None
+) -> Job:
     if arch not in study.models:
         raise Refusal(f"{study.name} has no arch {arch!r}. {nearest(arch, study.models)}")
+    if trial and trial > len(study.trials):
+        raise Refusal(f"There is no trial {trial}: {study.name} has {len(study.trials)} a model.")
     entry = study.models[arch]
     model, source, where = entry.model, None, f"{study.path}: models.{arch}"
     origin, _, function = model.rpartition(":")
@@ -67,10 +79,10 @@ def plan_job(study: Study, arch: str, seed: int, dataset: DataName) -> Job:
         source=source,
         weights=identify(entry.weights, where),
         data=dataset.digest,
-        recipe=study.recipe,
+        recipe=study.recipe_of(arch, study.trials[trial - 1] if trial else {}),
         seed=seed,
     )
-    return Job(study, arch, dataset, spec)
+    return Job(study, arch, dataset, spec, trial)
 
 
 def plan_jobs(study: Study, datasets: list[DataName]) -> list[Job]:
@@ -80,6 +92,12 @@ def plan_jobs(study: Study, datasets: list[DataName]) -> list[Job]:
         for arch in study.models
         for seed in study.seeds
     ]
+
+
+def plan_trials(study: Study, arch: str, dataset: DataName) -> list[Job]:
+    """All with the first seed, so that the winner is also the study's first run."""
+    numbers = range(1, len(study.trials) + 1)
+    return [plan_job(study, arch, study.seeds[0], dataset, trial) for trial in numbers]
 
 
 def _own_source(origin: str, where: str) -> str:

@@ -1,11 +1,11 @@
 """The keys of a study file, with their types, ranges and defaults."""
 
+import math
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -15,106 +15,25 @@ from pydantic import (
     model_validator,
 )
 
+from cnnvit.errors import nearest
+from cnnvit.study.recipe import Recipe, Tuning
+from cnnvit.study.values import (
+    DISTINCT,
+    ONE_OR_MORE,
+    Count,
+    Fraction,
+    Frozen,
+    Positive,
+    Real,
+    Seed,
+    Text,
+    Whole,
+    distinct,
+)
 from cnnvit.study.weights import split_tag
 
-
-def _listed(value: Any) -> Any:
-    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):  # a quoted list
-        return [item.strip() for item in value[1:-1].split(",")]
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("expected a number, not true or false")
-    return value
-
-
-def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    if repeated := [value for value in values if values.count(value) > 1]:
-        raise ValueError(f"{repeated[0]} is listed twice")
-    return values
-
-
-Whole = Annotated[int, BeforeValidator(_not_a_flag)]
-Real = Annotated[float, BeforeValidator(_not_a_flag)]
-Count = Annotated[Whole, Field(ge=1)]
-Epochs = Annotated[Count, Field(le=100_000)]
-Positive = Annotated[Real, Field(gt=0)]
-Fraction = Annotated[Real, Field(ge=0, le=1)]
-Seed = Annotated[Whole, Field(ge=0, lt=2**32)]
-Text = Annotated[str, Field(min_length=1)]
-ONE_OR_MORE = BeforeValidator(_listed)
-DISTINCT = AfterValidator(_distinct)
 EXPORTS: Final = ("onnx", "int8")  # the runtimes with a file, and so an accuracy, of their own
-
-
-class Frozen(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
-    )
-
-
-class ResizedCrop(Frozen):
-    """The least and most of a crop's share of the image's area, and of its width over height."""
-
-    scale: tuple[Annotated[Fraction, Field(gt=0)], Fraction]
-    ratio: tuple[Positive, Positive]
-
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        if any(low > high for _, (low, high) in self):
-            raise ValueError("write the smaller end of each range first")
-        return self
-
-
-class Jitter(Frozen):
-    """The largest change of each: a share of the value, and for hue, of a full turn."""
-
-    brightness: Fraction = 0
-    contrast: Fraction = 0
-    saturation: Fraction = 0
-    hue: Annotated[Real, Field(ge=0, le=0.5)] = 0
-
-
-class Recipe(Frozen):
-    """All that shapes the weights, besides the model, the images and the seed.
-
-    A run's id leaves out keys at their defaults. So a default never changes, and a new key's
-    default must mean what happened before the key existed.
-    """
-
-    epochs: Epochs = 100
-    batch_size: Annotated[Whole, Field(ge=2, le=65_536)] = 128
-    lr: Annotated[Positive, Field(le=10)] = 3e-4
-    weight_decay: Annotated[Real, Field(ge=0, le=10)] = 0.05
-    warmup_fraction: Annotated[Real, Field(ge=0, lt=1)] = 0.05
-    clip_norm: Positive = 1.0
-    image_size: Annotated[Whole, Field(ge=8, le=1024)] = 32
-    crop_padding: Annotated[Whole, Field(ge=0)] = 4
-    flip: bool = True
-    mean: tuple[Fraction, Fraction, Fraction] = (0.5, 0.5, 0.5)
-    std: tuple[Positive, Positive, Positive] = (0.25, 0.25, 0.25)
-    validation_fraction: Annotated[Real, Field(gt=0, le=0.5)] = 0.1
-    split_seed: Seed = 0
-    resized_crop: ResizedCrop | None = None
-    jitter: Jitter | None = None
-    label_smoothing: Annotated[Real, Field(ge=0, lt=1)] = 0
-    patience: Count | None = None
-    tie_break: Literal["earlier", "macro_f1"] = "earlier"
-    deterministic: bool = False
-
-    @model_validator(mode="after")
-    def _fits_the_image(self) -> Self:
-        if self.crop_padding >= self.image_size:
-            raise ValueError("crop_padding must be smaller than image_size")
-        if max(self.std) > 1:
-            raise ValueError("std is on a 0-1 scale: divide it by 255")
-        return self
-
-    def last_epoch(self, best_epoch: int) -> int:
-        """The epoch that ends a run, unless a better one than `best_epoch` comes first."""
-        return min(self.epochs, best_epoch + (self.patience or self.epochs))
+MOST_TRIALS = 64
 
 
 Width = Annotated[Count, Field(le=16_384)]
@@ -128,11 +47,19 @@ class BuiltInArgs(Frozen):
     widths: Annotated[tuple[Width, ...], Field(min_length=1), ONE_OR_MORE] | None = None
     depths: Annotated[tuple[Depth, ...], ONE_OR_MORE] | None = None
     patch: Width | None = None
+    stem: Annotated[tuple[Width, ...], ONE_OR_MORE] | None = None
     width: Width | None = None
     depth: Depth | None = None
     heads: Width | None = None
     mlp_width: Annotated[Count, Field(le=65_536)] | None = None
     dropout: Annotated[int | float, Field(ge=0, le=1)] | None = None  # 0 is not 0.0 in an id
+
+
+def _tunable(keys: Any) -> Any:
+    for key in keys if isinstance(keys, dict) else ():
+        if key in Recipe.model_fields.keys() - Tuning.model_fields.keys():
+            raise ValueError(f"{key} is the same for all runs: set it in the study's own recipe")
+    return keys
 
 
 class Entry(Frozen):
@@ -142,6 +69,8 @@ class Entry(Frozen):
     args: dict[str, JsonValue] = Field(default_factory=dict)
     weights: Text | None = None
     label: Text | None = None
+    tier: Text | None = None
+    recipe: Annotated[Tuning, BeforeValidator(_tunable)] = Tuning()
 
     @model_validator(mode="before")
     @classmethod
@@ -239,19 +168,65 @@ class StudyFile(Frozen):
     models: Annotated[dict[Text, Entry], Field(min_length=1)]
     budget: Budget | None = None
     recipe: Recipe = Recipe()
+    search: dict[str, Annotated[tuple[Any, ...], Field(min_length=1), ONE_OR_MORE]] = Field(
+        default_factory=dict
+    )
     evaluation: Evaluation = Evaluation()
     selection: Selection = Selection()
     skip_broken: bool = False
     publish_weights: bool = False
 
+    @field_validator("search")
+    @classmethod
+    def _typed(cls, grid: dict[str, tuple[Any, ...]]) -> dict[str, tuple[Any, ...]]:
+        for key in sorted(_tunable(grid).keys() - Tuning.model_fields.keys()):
+            raise ValueError(f"unknown key {key}. {nearest(key, Tuning.model_fields)}")
+        if (count := math.prod(map(len, grid.values()))) > MOST_TRIALS:
+            raise ValueError(f"that is {count} trials a model; keep it to {MOST_TRIALS}")
+        return {
+            key: distinct(tuple(Tuning.model_validate({key: value}).given[key] for value in values))
+            for key, values in grid.items()
+        }
+
+    @model_validator(mode="after")
+    def _recipes_hold(self) -> Self:
+        for arch, entry in self.models.items():
+            for key in sorted(entry.recipe.given.keys() & self.search.keys()):
+                raise ValueError(f"models.{arch}.recipe sets {key}, which search varies: keep one")
+            for settings in self.trials or [{}]:
+                if self.recipe_of(arch, settings).crop_padding >= self.recipe.image_size:
+                    raise ValueError(f"{arch}'s crop_padding must be smaller than image_size")
+        return self
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        _distinct(tuple(self.labels.values()))
+        distinct(tuple(self.labels.values()))
+        tiers = {arch: entry.tier for arch, entry in self.models.items()}
+        if any(tiers.values()) and (without := [arch for arch in tiers if not tiers[arch]]):
+            raise ValueError(f"models.{without[0]} needs a tier, as other models have one")
         if self.selection.weights.corruption and not self.evaluation.corruptions:
             raise ValueError("selection.weights.corruption needs evaluation.corruptions: true")
         if (runtime := self.selection.runtime) in set(EXPORTS) - set(self.evaluation.exports):
             raise ValueError(f"selection.runtime is {runtime}, so list it in evaluation.exports")
         return self
+
+    @property
+    def trials(self) -> list[dict[str, Any]]:
+        """Every combination of the search's values, the last key changing fastest."""
+        combinations = product(*self.search.values()) if self.search else ()
+        return [dict(zip(self.search, values, strict=True)) for values in combinations]
+
+    def recipe_of(self, arch: str, settings: dict[str, Any]) -> Recipe:
+        """The study's recipe, changed by the model's own keys and by one trial's."""
+        return self.recipe.model_copy(update=self.models[arch].recipe.given | settings)
+
+    @property
+    def tiers(self) -> dict[str | None, list[str]]:
+        """The archs that share each budget. Without tiers, they all share one."""
+        found: dict[str | None, list[str]] = {}
+        for arch, entry in self.models.items():
+            found.setdefault(entry.tier, []).append(arch)
+        return found
 
     @property
     def labels(self) -> dict[str, str]:

@@ -3,7 +3,8 @@
 from typing import Literal
 
 from cnnvit.study.fingerprint import digest
-from cnnvit.study.schema import Frozen, Study
+from cnnvit.study.schema import Study
+from cnnvit.study.values import Frozen
 
 FAMILIES = (
     *("gaussian_noise", "shot_noise", "impulse_noise"),

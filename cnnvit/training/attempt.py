@@ -6,8 +6,10 @@ from functools import partial
 
 import pandas as pd
 import torch
+from filelock import BaseFileLock, FileLock
 from safetensors.torch import save
 
+from cnnvit import places
 from cnnvit.data.dataset import Dataset, open_dataset
 from cnnvit.lock import locked
 from cnnvit.models.budget import build_arch
@@ -65,7 +67,9 @@ def train_run(job: Job, run: Run, machine: Machine) -> Iterator[Progress]:
         per_epoch = len(batch_sizes(len(train[1]), recipe.batch_size))
         steps, first = per_epoch * recipe.epochs, per_epoch * len(state.history)
         started = reported = time.monotonic()
-        for step, epoch_ended in fit(state, recipe, job.seed, train, validation, machine):
+        for step, epoch_ended in fit(
+            state, recipe, job.seed, train, validation, machine, card_turn(machine)
+        ):
             if epoch_ended:
                 peaks = [row["peak_memory_mib"] for row in state.history[:-1]]
                 peak = max([round(machine.peak_memory_mib(), 1), *peaks])
@@ -79,6 +83,14 @@ def train_run(job: Job, run: Run, machine: Machine) -> Iterator[Progress]:
                 write_sealed(run / files.PROGRESS, progress)
                 yield progress
         _complete(job, run, state, dataset, per_epoch * len(state.history))
+
+
+def card_turn(machine: Machine) -> BaseFileLock | None:
+    """Runs that share a card take turns, so that each one's training seconds are its own."""
+    if machine.device.type != "cuda":
+        return None
+    card = torch.cuda.get_device_properties(machine.device).uuid
+    return FileLock(places.cache() / f"card-{card}.lock", poll_interval=0.002)
 
 
 def _pretrained_digest(job: Job) -> str | None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cnnvit.models.vit import Attention
-from cnnvit.training.device import Machine
+from cnnvit.training.device import HALF, Machine
 from cnnvit.training.wide_norm import NARROW_CHANNELS, wide_batch_norm
 
 MASK_LEVELS = 2**16
@@ -63,12 +63,28 @@ def lean_attention(module: Attention, linear: Callable[..., Tensor], x: Tensor) 
     return module.out(mixed.transpose(1, 2).flatten(2))
 
 
+def fused_attention(module: Attention, x: Tensor) -> Tensor:
+    """For a GPU: one product for query, key and value, and one kernel for the attention."""
+    layers = module.query, module.key, module.value
+    weight, bias = (
+        torch.cat([getattr(each, name) for each in layers]) for name in ("weight", "bias")
+    )
+    packed = functional.linear(x, weight, bias).unflatten(-1, (3, module.heads, -1))
+    q, k, v = (part.transpose(1, 2) for part in packed.unbind(2))
+    return module.out(functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+
 def _linear_module(module: nn.Linear, x: Tensor) -> Tensor:
     return conv_linear(x, module.weight, module.bias)
 
 
-def _faster(module: nn.Module, as_conv: bool) -> Callable[[Tensor], Tensor] | None:
+def _faster(module: nn.Module, machine: Machine) -> Callable[[Tensor], Tensor] | None:
     """Exact types only: a subclass may compute something else."""
+    if type(module) is Attention and machine.device.type == "cuda" and machine.precision in HALF:
+        return partial(fused_attention, module)
+    if machine.device.type != "cpu" or machine.compiled:  # a compiler has ways of its own
+        return None
+    as_conv = machine.precision == "fp32" and torch.backends.mkl.is_available()
     if type(module) is nn.Dropout:
         return partial(word_dropout, module)
     if type(module) is nn.Linear and as_conv:
@@ -82,10 +98,8 @@ def _faster(module: nn.Module, as_conv: bool) -> Callable[[Tensor], Tensor] | No
 
 @contextmanager
 def accelerated(model: nn.Module, machine: Machine) -> Iterator[None]:
-    """Only on the CPU, where they were measured, and not under a compiler, which has its own."""
-    as_conv = machine.precision == "fp32" and torch.backends.mkl.is_available()
-    modules = model.modules() if machine.device.type == "cpu" and not machine.compiled else ()
-    swaps = {module: forward for module in modules if (forward := _faster(module, as_conv))}
+    """Each only on the kind of device where it was measured."""
+    swaps = {module: forward for module in model.modules() if (forward := _faster(module, machine))}
     for module, forward in swaps.items():
         module.forward = forward
     try:

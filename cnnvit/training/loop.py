@@ -7,7 +7,9 @@ The learning rate is a function of the step, and order, augmentation and dropout
 import math
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,12 +18,17 @@ from torch.nn.functional import cross_entropy
 
 from cnnvit.data.augment import channel_statistics, crop_and_flip, draw_views, normalise
 from cnnvit.data.distort import distort, draw_distortions
+from cnnvit.data.mix import draw_mixes, mix, mixed_targets
 from cnnvit.errors import Refusal
 from cnnvit.metrics import macro_f1
-from cnnvit.study.schema import Recipe
+from cnnvit.study.recipe import Recipe
 from cnnvit.training.device import Machine, repeatable
 from cnnvit.training.examples import Examples, Images
 from cnnvit.training.fast import accelerated, place
+from cnnvit.training.muon import Muon
+from cnnvit.training.replay import Batch, Step, may_replay, replayed
+
+VALIDATION_BATCHES = 4  # at once, where launches would otherwise cost more than the work
 
 
 @dataclass(frozen=True)
@@ -47,12 +54,15 @@ def seed_epoch(seed: int, epoch: int) -> None:
 
 
 def start(model: nn.Module, recipe: Recipe, machine: Machine) -> State:
-    optimiser = torch.optim.AdamW(
-        place(model, machine).parameters(),
-        lr=recipe.lr,
-        weight_decay=recipe.weight_decay,
-        fused=machine.device.type != "mps",
-    )
+    settings: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
+    settings["fused"] = machine.device.type != "mps"
+    if may_replay(place(model, machine), machine):  # a graph reads the rate from the card
+        settings |= {"lr": torch.tensor(recipe.lr, device=machine.device), "capturable": True}
+    if recipe.optimiser == "muon":
+        dtype = torch.bfloat16 if machine.precision == "bf16" else machine.dtype
+        optimiser: torch.optim.Optimizer = Muon(model, dtype, **settings)
+    else:
+        optimiser = torch.optim.AdamW(model.parameters(), **settings)
     scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
     return State(model, optimiser, scaler)
 
@@ -64,54 +74,96 @@ def batch_sizes(count: int, batch_size: int) -> list[int]:
 
 
 def learning_rate(step: int, steps: int, recipe: Recipe) -> float:
-    """For step 0 to steps - 1: a linear rise to `lr`, then half a cosine down to 0."""
+    """For step 0 to steps - 1: a linear rise to `lr`, then half a cosine or a line to 0."""
     warmup = round(recipe.warmup_fraction * steps)
     if step < warmup:
         return recipe.lr * (step + 1) / warmup
+    if recipe.decay == "linear":
+        return recipe.lr * (steps - step) / (steps - warmup)
     return recipe.lr * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
 
 
+def _updater(state: State, recipe: Recipe, machine: Machine) -> Step:
+    model, optimiser, scaler = state.model, state.optimiser, state.scaler
+    compiled = torch.compile(model, dynamic=False) if machine.compiled else model
+
+    def update(images: Tensor, targets: Tensor) -> Tensor:
+        forward = compiled if len(images) == recipe.batch_size else model  # one compilation
+        with machine.autocast():
+            logits = forward(images)
+            targets = mixed_targets(targets, logits.shape[1])
+            loss = cross_entropy(logits, targets, label_smoothing=recipe.label_smoothing)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimiser)
+        nn.utils.clip_grad_norm_(model.parameters(), recipe.clip_norm)
+        scaler.step(optimiser)
+        scaler.update()
+        optimiser.zero_grad()
+        return loss.detach()
+
+    return update
+
+
+def _batches(train: Examples, recipe: Recipe, machine: Machine, first_step: int) -> Iterator[Batch]:
+    """One epoch's augmented batches. All is drawn at its start, on the CPU."""
+    (images, labels), device = train, machine.device
+    count, statistics = len(labels), channel_statistics(recipe, device, machine.dtype)
+    drawn = [torch.randperm(count), draw_views(count, recipe)]
+    drawn += [draw(count, recipe).to(machine.dtype) for draw in (draw_distortions, draw_mixes)]
+    parts = [each.to(device).split(batch_sizes(count, recipe.batch_size)) for each in drawn]
+    for step, (rows, view, distortion, mixes) in enumerate(zip(*parts, strict=True), first_step):
+        x = crop_and_flip(images[rows], view, recipe.crop_padding)
+        x = normalise(distort(x, distortion, recipe, step), statistics)
+        yield mix(x, labels[rows], mixes, recipe)
+
+
+def _set_rate(optimiser: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimiser.param_groups:
+        group["lr"] = group["lr"].fill_(lr) if torch.is_tensor(group["lr"]) else lr
+
+
 def fit(
-    state: State, recipe: Recipe, seed: int, train: Examples, validation: Examples, machine: Machine
+    state: State,
+    recipe: Recipe,
+    seed: int,
+    train: Examples,
+    validation: Examples,
+    machine: Machine,
+    turn: AbstractContextManager[Any] | None = None,
 ) -> Iterator[tuple[int, bool]]:
-    """Trains the epochs that are left. Yields the steps done, and whether an epoch just ended."""
-    model, optimiser, scaler, device = state.model, state.optimiser, state.scaler, machine.device
-    images, labels = train[0].to(device), train[1].to(device)
-    statistics = channel_statistics(recipe, device, machine.dtype)
-    sizes = batch_sizes(len(labels), recipe.batch_size)
+    """Trains the epochs that are left. Yields the steps done, and whether an epoch just ended.
+
+    Replayed steps leave a card no idle time to share, so an epoch of them waits for its `turn`.
+    """
+    model, count = state.model.train(), len(train[1])
+    train = train[0].to(machine.device), train[1].to(machine.device)
+    sizes = batch_sizes(count, recipe.batch_size)
     steps, step = recipe.epochs * len(sizes), len(state.history) * len(sizes)
-    forward = torch.compile(model, mode="reduce-overhead") if machine.compiled else model
+    update, replay = _updater(state, recipe, machine), None
 
     with accelerated(model, machine), repeatable(recipe.deterministic):
+        if may_replay(model, machine):
+            few = train[0], train[1][: sizes[0] + sizes[-1] * (sizes[-1] != sizes[0])]
+            replay = replayed(
+                update, list(_batches(few, recipe, machine, 0)), model, state.optimiser
+            )
         while (epoch := len(state.history) + 1) <= recipe.last_epoch(state.best_epoch):
-            started = time.perf_counter()
-            seed_epoch(seed, epoch)
-            order = torch.randperm(len(labels)).to(device)
-            views = draw_views(len(labels), recipe).to(device)
-            distortions = draw_distortions(len(labels), recipe).to(machine.dtype).to(device)
-            loss_sum = torch.zeros((), device=device, dtype=machine.dtype)
-            model.train()
-            batches = (drawn.split(sizes) for drawn in (order, views, distortions))
-            for batch, view, distortion in zip(*batches, strict=True):
-                optimiser.param_groups[0]["lr"] = lr = learning_rate(step, steps, recipe)
-                x = crop_and_flip(images[batch], view, recipe.crop_padding)
-                x, y = normalise(distort(x, distortion, recipe, step), statistics), labels[batch]
-                with machine.autocast():
-                    loss = cross_entropy(forward(x), y, label_smoothing=recipe.label_smoothing)
-                scaler.scale(loss).backward()
-                scaler.unscale_(optimiser)
-                nn.utils.clip_grad_norm_(model.parameters(), recipe.clip_norm)
-                scaler.step(optimiser)
-                scaler.update()
-                optimiser.zero_grad()
-                loss_sum += loss.detach() * len(batch)
-                step += 1
-                if step % len(sizes):
-                    yield step, False
-            train_loss = loss_sum.item() / len(labels)  # the epoch's one wait for the device
-            seconds = time.perf_counter() - started
+            with turn if turn and replay else nullcontext():
+                started = time.perf_counter()
+                seed_epoch(seed, epoch)
+                loss_sum = torch.zeros((), device=machine.device, dtype=machine.dtype)
+                model.train()
+                for images, targets in _batches(train, recipe, machine, step):
+                    _set_rate(state.optimiser, lr := learning_rate(step, steps, recipe))
+                    loss_sum += (replay or update)(images, targets) * len(images)
+                    step += 1
+                    if step % len(sizes):
+                        yield step, False
+                train_loss = loss_sum.item() / count  # the epoch's one wait for the device
+                seconds = time.perf_counter() - started
 
-            logits = predict(model, validation[0], recipe, machine, recipe.batch_size)
+            at_once = recipe.batch_size * (VALIDATION_BATCHES if replay else 1)
+            logits = predict(model, validation[0], recipe, machine, at_once)
             val_loss = cross_entropy(logits, validation[1]).item()
             if not math.isfinite(train_loss + val_loss):
                 raise Refusal(

@@ -5,13 +5,14 @@ images. In float64 they are the same on every CPU, to far less than any change o
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import nn
 
 from cnnvit.records.formats import Code
 from cnnvit.records.provenance import training_fingerprint
-from cnnvit.study.schema import Recipe
+from cnnvit.study.recipe import Recipe
 from cnnvit.training.device import Machine
 from cnnvit.training.loop import fit, seed_epoch, start
 
@@ -22,15 +23,16 @@ def describe_code(make: Callable[[], nn.Module], recipe: Recipe, classes: int) -
     return Code(
         fingerprint=training_fingerprint(),
         # 44 steps reach both the warm-up and the decay, and each epoch ends with a partial batch.
-        recipe_probe=_probe(_tiny_model, recipe, classes=4, images=42, epochs=4),
+        recipe_probe=_probe(partial(_tiny_model, recipe), recipe, classes=4, images=42, epochs=4),
         model_probe=_probe(make, recipe, classes, images=8, epochs=2),
     )
 
 
-def _tiny_model() -> nn.Module:
+def _tiny_model(recipe: Recipe) -> nn.Module:
     """It keeps positions apart, so crops and flips show, and has each layer with a train mode."""
+    hidden = [nn.Conv2d(4, 4, 3, padding=1)] if recipe.optimiser == "muon" else []
     return nn.Sequential(
-        *(nn.AdaptiveAvgPool2d(8), nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Tanh()),
+        *(nn.AdaptiveAvgPool2d(8), nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), *hidden),
         *(nn.Flatten(), nn.Dropout(0.1), nn.Linear(144, 4)),
     )
 

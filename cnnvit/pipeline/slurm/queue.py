@@ -20,7 +20,11 @@ from cnnvit.records.store import Store
 from cnnvit.study.schema import Study
 
 SUBMISSION = "submission.json"
-FOLLOW_UPS = {"evaluate": "evaluation and export", "time": "timing and report"}
+FOLLOW_UPS = {
+    "seeds": "submission of the winners' seeds",
+    "evaluate": "evaluation and export",
+    "time": "timing and report",
+}
 
 
 @dataclass(frozen=True)

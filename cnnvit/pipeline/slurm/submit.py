@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from cnnvit.pipeline.plan import Plan
 from cnnvit.pipeline.run import driving
 from cnnvit.pipeline.sharing import Slot
 from cnnvit.pipeline.slurm import queue
-from cnnvit.pipeline.slurm.task import Task, is_timed
+from cnnvit.pipeline.slurm.task import Task, is_timed, untrained
 
 WARNING_SECONDS = 30  # nothing is saved on the warning, so it only has to arrive
 
@@ -31,6 +32,24 @@ class Resources:
     gpus: int = 0
     cpus: int = 1
     at_once: int = 256
+
+
+@dataclass(frozen=True)
+class SeedsTask:
+    """The job that follows a search. It submits the rest, as the same command would."""
+
+    task: Task
+    asked: Resources
+
+    def __call__(self) -> None:
+        try:
+            plan = self.task.plan()
+            if plan.searching:
+                raise untrained(plan)
+            check_cluster(plan.store.folder)
+            submit_study(plan, self.asked, self.task.out, self.task.publish)
+        except (Refusal, OSError) as error:
+            sys.exit(f"cnnvit: {error}")
 
 
 def check_cluster(runs: Path) -> None:
@@ -59,7 +78,9 @@ def submit_study(plan: Plan, asked: Resources, out: str | None, publish: bool) -
         after = [active[run].number for job in plan.jobs if (run := job.spec.folder_name) in active]
         to_evaluate = bool(to_train or plan.lacking() or plan.awaits_export())
         steps = {"evaluate": to_evaluate, "time": to_evaluate or not is_timed(plan)}
-        view.console.print(f"{study.name}: {len(plan.jobs)} runs, {len(to_train)} to train")
+        if plan.searching:  # which runs come next is known only afterwards
+            steps = {"seeds": True}
+        view.console.print(plan.describe())
 
         slot = Slot("cuda" if asked.gpus else "cpu", asked.cpus)
         data = list(plan.sources.values())
@@ -73,15 +94,16 @@ def submit_study(plan: Plan, asked: Resources, out: str | None, publish: bool) -
                 f"Submitted {len(runs)} of them as job {after[-1]}, each with {each}"
             )
         is_new, needs = bool(runs), "afterany"
-        for step, words in queue.FOLLOW_UPS.items():
-            name = queue.follow_up(study, step)
+        for step in steps:
+            name, words = queue.follow_up(study, step), queue.FOLLOW_UPS[step]
             if name in active and not is_new:
                 after, needs = [active[name].number], "afterok"
             elif steps[step]:
                 if name in active:  # it would not wait for what was just submitted
                     queue.slurm("scancel", active[name].number)
                 wait = ":".join([needs, *dict.fromkeys(after)]) if after else None
-                after = [_submit(plan, asked, step, {name: replace(task, step=step)}, wait)]
+                next_task = SeedsTask(task, asked) if step == "seeds" else replace(task, step=step)
+                after = [_submit(plan, asked, step, {name: next_task}, wait)]
                 is_new, needs = True, "afterok"
                 view.console.print(f"Submitted the {words} as job {after[0]}")
     if after:
@@ -91,7 +113,11 @@ def submit_study(plan: Plan, asked: Resources, out: str | None, publish: bool) -
 
 
 def _submit(
-    plan: Plan, asked: Resources, step: str, tasks: dict[str, Task], wait: str | None = None
+    plan: Plan,
+    asked: Resources,
+    step: str,
+    tasks: Mapping[str, Task | SeedsTask],
+    wait: str | None = None,
 ) -> str:
     """Returns the job's number, or the array's."""
     folder = queue.write_submission(plan.store, plan.study, step, list(tasks))

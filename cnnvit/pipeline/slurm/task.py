@@ -55,29 +55,38 @@ class Task:
         files = (runs / self.run).glob(CHECKPOINT) if self.run else runs.glob("**/eval/*.json")
         return {(file, file.stat().st_mtime_ns) for file in files}
 
-    def _work(self) -> None:
+    def plan(self) -> Plan:
         study = load_study(self.study)
-        plan = Plan(study, find_datasets(study, self.data), Store(Path(self.runs)), self.retrain)
+        return Plan(study, find_datasets(study, self.data), Store(Path(self.runs)), self.retrain)
+
+    def _work(self) -> None:
+        plan = self.plan()
         if self.step == "train":
             return self._train(plan)
-        if untrained := [job.title for job in plan.to_train()]:
-            raise Refusal(f"Not trained: {', '.join(untrained)}. `cnnvit status` names their logs.")
+        if plan.to_train():
+            raise untrained(plan)
         os.environ.update(self.slot.environment())
         if self.step == "evaluate":
             return plan.evaluate()
         plan.time()
         write_atomic(_timed_file(plan), _timed(plan))
-        answer, page = write_report(study, plan.store, self.out, self.publish)
+        answer, page = write_report(plan.study, plan.store, self.out, self.publish)
         return print(f"{answer}\n\nReport: {page}")
 
     def _train(self, plan: Plan) -> None:
-        job = next((job for job in plan.jobs if job.spec.folder_name == self.run), None)
+        jobs = [*plan.jobs, *plan.store.trials(plan.study, list(plan.sources))]
+        job = next((job for job in jobs if job.spec.folder_name == self.run), None)
         if job is None:
             raise Refusal(f"{self.study} has changed, and no longer asks for {self.run}.")
         print(f"Training {job.title}", flush=True)
         with plan.training(job, self.slot) as training:
             if failure := plan.failure(job, training):
                 raise Refusal(failure)
+
+
+def untrained(plan: Plan) -> Refusal:
+    titles = ", ".join(job.title for job in plan.to_train())
+    return Refusal(f"Not trained: {titles}. `cnnvit status` names their logs.")
 
 
 def _timed_file(plan: Plan) -> Path:

@@ -1,0 +1,41 @@
+"""The kinds of value in a study file, as people type them."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):  # a quoted list
+        return [item.strip() for item in value[1:-1].split(",")]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    return value
+
+
+def distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    if repeated := [value for value in values if values.count(value) > 1]:
+        raise ValueError(f"{repeated[0]} is listed twice")
+    return values
+
+
+Whole = Annotated[int, BeforeValidator(_not_a_flag)]
+Real = Annotated[float, BeforeValidator(_not_a_flag)]
+Count = Annotated[Whole, Field(ge=1)]
+Epochs = Annotated[Count, Field(le=100_000)]
+Positive = Annotated[Real, Field(gt=0)]
+Fraction = Annotated[Real, Field(ge=0, le=1)]
+Seed = Annotated[Whole, Field(ge=0, lt=2**32)]
+Text = Annotated[str, Field(min_length=1)]
+ONE_OR_MORE = BeforeValidator(_listed)
+DISTINCT = AfterValidator(distinct)
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )

@@ -1,0 +1,73 @@
+"""Replays a training step from a CUDA graph, since small models are bound by kernel launches."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from cnnvit.training.device import Machine
+
+Batch = tuple[Tensor, Tensor]
+Step = Callable[[Tensor, Tensor], Tensor]  # images and targets -> the loss, after one update
+KNOWN_LAYERS = ("torch.", "torchvision.", "cnnvit.")
+REHEARSALS = 2
+
+
+def may_replay(model: nn.Module, machine: Machine) -> bool:
+    """A graph repeats what Python did once. So other people's layers, which may draw or count in
+    Python, are captured only on request. A loss scaler decides in Python too."""
+    known = all(type(module).__module__.startswith(KNOWN_LAYERS) for module in model.modules())
+    on_card = machine.device.type == "cuda" and machine.precision != "fp16"
+    return on_card and (known or machine.compiled)
+
+
+def replayed(
+    step: Step, batches: list[Batch], model: nn.Module, optimiser: torch.optim.Optimizer
+) -> Step | None:
+    """For batches of these sizes; None if the step waits for the card, which a graph cannot.
+
+    The model and the optimiser are left as they were.
+    """
+    weights = copy.deepcopy(model.state_dict())
+    moments = {key: copy.deepcopy(state) for key, state in optimiser.state.items()}
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        capturable = all(_rehearse(step, batch) for batch in batches)
+    torch.cuda.synchronize()
+    optimiser.zero_grad()
+
+    graphs, pool = {}, torch.cuda.graph_pool_handle()
+    for images, targets in batches if capturable else ():
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool=pool, stream=stream):
+            graphs[len(images)] = graph, images, targets, step(images, targets)
+
+    model.load_state_dict(weights)
+    for key, state in optimiser.state.items():
+        for name, value in state.items():  # in place, as the graphs hold their addresses
+            value.copy_(moments[key][name]) if key in moments else value.zero_()
+
+    def replay(new_images: Tensor, new_targets: Tensor) -> Tensor:
+        graph, images, targets, loss = graphs[len(new_images)]
+        images.copy_(new_images)
+        targets.copy_(new_targets)
+        graph.replay()
+        return loss
+
+    return replay if capturable else None
+
+
+def _rehearse(step: Step, batch: Batch) -> bool:
+    """Whatever is compiled, chosen or allocated on first use must be so before the capture."""
+    for _ in range(REHEARSALS):
+        step(*batch)
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step(*batch)
+    except RuntimeError:
+        return False
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+    return True

@@ -1,0 +1,94 @@
+"""What only a GPU can show. Plain steps on the same card are the oracle for replayed ones."""
+
+import copy
+
+import pytest
+import torch
+from helpers import train, variant
+from test_training import examples, interrupt
+from torch import nn
+
+import cnnvit
+from cnnvit.deploy import eager
+from cnnvit.records import run as files
+from cnnvit.records.store import Store
+from cnnvit.study.recipe import Recipe
+from cnnvit.training import fast, loop, replay
+from cnnvit.training.device import Machine
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+CARD = torch.device("cuda:0")
+
+
+def losses(model, recipe, machine):
+    """Of four epochs that each end with a partial batch, and the graphs' replays."""
+    data, graphs = examples(72), []
+    state = loop.start(copy.deepcopy(model), recipe, machine)
+    with pytest.MonkeyPatch.context() as patch:
+        real = torch.cuda.CUDAGraph.replay
+        patch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: graphs.append(g) or real(g))
+        list(loop.fit(state, recipe, 0, data, data, machine))
+    return [row[key] for row in state.history for key in ("train_loss", "val_loss")], len(graphs)
+
+
+@pytest.mark.parametrize("optimiser", ["adamw", "muon"])
+@pytest.mark.parametrize("arch", ["cnn", "vit"])
+def test_replayed_steps_are_the_plain_ones(study, arch, optimiser, monkeypatch):
+    recipe = Recipe(epochs=4, image_size=8, batch_size=16, lr=0.01, optimiser=optimiser)
+    recipe = recipe.model_copy(update={"deterministic": True, "cutmix_share": 0.5})
+    torch.manual_seed(0)
+    model = cnnvit.build_model(arch, 3, image_size=8, **study.models[arch].args)
+    ours, replays = losses(model, recipe, Machine(CARD, "fp32"))
+    monkeypatch.setattr(loop, "may_replay", lambda *_: False)
+    plain, none = losses(model, recipe, Machine(CARD, "fp32"))
+    assert (replays, none) == (20, 0)
+    assert ours == pytest.approx(plain, abs=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("optimiser", ["adamw", "muon"])
+@pytest.mark.parametrize("place", [0, 2], ids=["cnn", "vit"])
+def test_an_interrupted_run_is_the_same_run(tmp_path, place, optimiser, precision):
+    study = variant(tmp_path, f"recipe: {{deterministic: true, optimiser: {optimiser}}}")
+    whole, broken, machine = Store(tmp_path / "a"), Store(tmp_path / "b"), Machine(CARD, precision)
+    job = whole.jobs(study)[place]
+    expected = train(job, whole, machine)
+    interrupt(job, broken, machine, 1)
+    assert train(job, broken, machine).checked(files.WEIGHTS) == expected.checked(files.WEIGHTS)
+    assert expected.history()["val_top1"].max() > 0.2
+
+
+class Waits(nn.Module):
+    def forward(self, x):
+        return x * x.detach().abs().max().item()
+
+
+def test_a_step_that_waits_for_the_card_is_not_replayed(monkeypatch):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(192, 3), Waits())
+    recipe, machine = Recipe(epochs=4, image_size=8, batch_size=16), Machine(CARD, "fp32")
+    plain, _ = losses(model, recipe, machine)
+    monkeypatch.setattr(replay, "KNOWN_LAYERS", "")
+    assert losses(model, recipe, machine) == (pytest.approx(plain, abs=1e-4), 0)
+
+
+@pytest.mark.parametrize("name", ["efficientnet_b0", "shufflenet_v2_x1_0"])
+def test_library_models_are_replayed(name):
+    model = cnnvit.build_model(f"torchvision:{name}", 3, image_size=8)
+    found, replays = losses(
+        model, Recipe(epochs=4, image_size=8, batch_size=32), Machine(CARD, "bf16")
+    )
+    assert replays == 12 and found[-2] != found[0]
+
+
+def test_fused_attention_and_a_timed_graph_give_the_models_logits():
+    torch.manual_seed(0)
+    model, x = cnnvit.build_model("vit", 10).to(CARD).eval(), torch.randn(4, 3, 32, 32)
+    for block in model.blocks:  # at its initial size, attention is nearly uniform
+        block.attention.query.weight.data *= 30
+    expected, machine = model(x.to(CARD)).detach(), Machine(CARD, "bf16")
+    for runtime in (eager.eager, eager.graphed):
+        logits = runtime(model, machine)(x.numpy()).float()
+        torch.testing.assert_close(logits, expected, atol=0.02, rtol=0)
+    with fast.accelerated(model, machine):
+        logits = eager.eager(model, machine)(x.numpy()).float()
+    torch.testing.assert_close(logits, expected, atol=0.02, rtol=0)
