@@ -44,6 +44,7 @@ class Attempt(Frozen):
     threads: int
     code: Code
     pretrained: str | None = None  # the digest of the weights that it started from, if any
+    compiled: bool = False
 
 
 class Attempts(Frozen):

@@ -56,6 +56,7 @@ def train_run(job: Job, run: Run, machine: Machine) -> Iterator[Progress]:
             versions=provenance.versions(),
             hardware=machine.hardware,
             precision=machine.precision,
+            compiled=machine.compiled,
             threads=torch.get_num_threads(),
             code=code,
             pretrained=None if state.history else _pretrained_digest(job),

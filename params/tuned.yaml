@@ -1,0 +1,14 @@
+extends: paper
+title: A CNN against a ViT, tuned equally
+models:
+  vit: {args: {dropout: 0}}
+recipe:
+  epochs: 10
+  optimiser: muon
+  decay: linear
+  label_smoothing: 0.1
+  crop_padding: 2
+search:
+  lr: [3e-3, 6e-3]
+  weight_decay: [0.1, 0.3]
+evaluation: {corruptions: false, exports: []}
