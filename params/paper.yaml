@@ -30,3 +30,21 @@ selection:
   max_params: 1100000
   weights: {clean: 0.45, noise: 0.20, calibration: 0.15, latency: 0.10, params: 0.10}
 publish_weights: true
+published:
+  setting: Tesla T4, PyTorch 2.11, CUDA 12.8, mixed precision
+  claims:
+    - {measure: clean, models: [cnn, vit], figure: 0.0534}
+    - {measure: noise, models: [vit, cnn], figure: 0.0787}
+    - {measure: classes_at_zero, models: cnn, figure: [62, 55, 74]}
+    - {measure: classes_at_zero, models: vit, figure: [22, 24, 21]}
+    - {measure: nll, models: [vit, cnn]}
+    - {measure: brier, models: [vit, cnn]}
+    - {measure: ece, models: [cnn, vit], figure: 0.018}  # recovered from the scores
+    - {measure: best_epoch, models: cnn, figure: [76, 100]}
+    - {measure: best_epoch, models: vit, figure: [81, 98]}
+    - {measure: score, models: cnn, figure: 0.6136}
+    - {measure: score, models: vit, figure: 0.5383}
+    - {measure: score, models: [cnn, vit], figure: 0.0753}
+    - {measure: latency_part, models: [cnn, vit], figure: 0.0701}
+    - {measure: latency_ratio, models: [vit, cnn], figure: 3.3}
+    - {measure: other_parts, models: [cnn, vit], figure: 0.0052}

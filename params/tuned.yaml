@@ -1,5 +1,6 @@
 extends: paper
 title: A CNN against a ViT, tuned equally
+baseline: paper
 models:
   vit: {args: {dropout: 0}}
 recipe:

@@ -74,12 +74,12 @@ def test_seeds_needed_matches_the_t_tests_power_table(deviations, seeds):
 
 def test_a_gap_that_passes_alone_can_be_a_tie_among_many():
     close = {"a": runs(0.525), "b": runs(0.5)}
-    (alone,) = compare({"clean": close})
-    together = compare(dict.fromkeys(("clean", "noise", "corruption"), close))
+    (alone,) = compare([("clean", close)])
+    together = compare((measure, close) for measure in ("clean", "noise", "corruption"))
     assert not alone.is_tie
     assert all(found.is_tie and found.seeds_needed > 3 for found in together)
 
 
 def test_the_lower_error_leads():
-    (found,) = compare({"ece": {"a": runs(0.5), "b": runs(0.1)}})
+    (found,) = compare([("ece", {"a": runs(0.5), "b": runs(0.1)})])
     assert (found.leader, found.interval.estimate) == ("b", pytest.approx(-0.4))

@@ -4,7 +4,7 @@ from itertools import combinations, groupby
 
 import numpy as np
 
-from cnnvit.analysis.evidence import Evidence, Key, Record
+from cnnvit.analysis.evidence import Evidence, Key, Record, Trained
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 from cnnvit.records.formats import Code, ExportRecord
@@ -36,7 +36,13 @@ def collect(study: Study, store: Store) -> list[Evidence]:
             continue
         timings = comparable_timings([(job, store.find(job)) for job in jobs])
         by_arch = {arch: [r for r in records if r.job.arch == arch] for arch in study.models}
-        found.append(Evidence(study, dataset, by_arch, labels, timings, _notes(records)))
+        trials: dict[str, list[Trained]] = {}
+        for trial in store.trials(study, [dataset]):  # finding the winners has verified them
+            run = store.find(trial)
+            trials.setdefault(trial.arch, []).append(
+                Trained(trial, run.completion(), run.history())
+            )
+        found.append(Evidence(study, dataset, by_arch, labels, timings, _notes(records), trials))
     if reasons:
         raise Refusal("\n- ".join([f"{study.name} cannot be reported:", *reasons]))
     return found

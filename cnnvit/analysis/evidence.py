@@ -1,7 +1,8 @@
 """A study's runs on one data set, read and checked. Scores have one shape: (seeds, images)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,10 +19,14 @@ Key = tuple[str, str, str]  # variant, split, condition
 
 
 @dataclass(frozen=True)
-class Record:
+class Trained:
     job: Job
     completion: Completion
     history: pd.DataFrame
+
+
+@dataclass(frozen=True)
+class Record(Trained):
     scores: dict[Key, dict[str, Array]]  # per-image columns; always `correct`
     temperatures: dict[str, float]  # by variant
     exports: dict[str, ExportRecord]  # by runtime
@@ -35,6 +40,7 @@ class Evidence:
     labels: dict[tuple[str, str], Array]  # by split and condition
     timings: list[Occasion]  # newest first
     notes: list[str]
+    trials: dict[str, list[Trained]]  # by arch; empty without a search
 
     @property
     def archs(self) -> list[str]:
@@ -52,6 +58,20 @@ class Evidence:
     @property
     def data(self) -> DataRecord:
         return self.all_records[0].completion.data
+
+    def among(self, archs: list[str]) -> "Evidence":
+        """As if the study had only these models."""
+
+        def only(by_arch: dict[str, Any]) -> dict[str, Any]:
+            return {arch: value for arch, value in by_arch.items() if arch in archs}
+
+        return replace(
+            self,
+            study=self.study.model_copy(update={"models": only(self.study.models)}),
+            records=only(self.records),
+            timings=list(filter(None, map(only, self.timings))),
+            trials=only(self.trials),
+        )
 
     def label(self, arch: object) -> str:
         return self.study.labels[str(arch)]

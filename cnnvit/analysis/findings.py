@@ -1,6 +1,6 @@
 """The headline figures of one data set: the choice, and each difference with its interval."""
 
-from collections.abc import Callable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import combinations
@@ -18,6 +18,7 @@ from cnnvit.analysis.intervals import (
     holm,
     per_image_sample,
     resampled_sample,
+    seed_sample,
     seeds_needed,
 )
 from cnnvit.analysis.results import TIMING_COLUMNS, results_table, timing_figures
@@ -46,23 +47,25 @@ class Comparison:
         return self.holm_p >= ALPHA
 
 
-def compare(samples: dict[str, dict[str, Sample]]) -> list[Comparison]:
+def compare(samples: Iterable[tuple[str, dict[str, Sample]]]) -> list[Comparison]:
     """On each measure, its leader against each other model, closest first.
 
     The leader is known only afterwards, so Holm's correction counts every pair.
     """
     pairs = []
-    for measure, by_arch in samples.items():
+    for measure, by_arch in samples:
         sign = 1 if measure in LOWER_IS_BETTER else -1
         ranked = sorted(by_arch, key=lambda arch: sign * by_arch[arch].mean)
-        pairs += [(measure, a, b, a == ranked[0]) for a, b in combinations(ranked, 2)]
-    intervals = [difference(samples[m][a], samples[m][b]) for m, a, b, _ in pairs]
+        pairs += [(measure, by_arch, a, b, a == ranked[0]) for a, b in combinations(ranked, 2)]
+    intervals = [difference(by_arch[a], by_arch[b]) for _, by_arch, a, b, _ in pairs]
     adjusted = holm([interval.p_value for interval in intervals])
     level = ALPHA / max(1, int((adjusted >= ALPHA).sum()))  # what the first open one has to pass
     found = []
-    for (measure, a, b, shown), interval, p in zip(pairs, intervals, adjusted, strict=True):
+    for (measure, by_arch, a, b, shown), interval, p in zip(
+        pairs, intervals, adjusted, strict=True
+    ):
         if shown:
-            first, second = samples[measure][a], samples[measure][b]
+            first, second = by_arch[a], by_arch[b]
             needed = seeds_needed(first, second, level) if p >= ALPHA else None
             found.append(Comparison(measure, a, b, (first.mean, second.mean), interval, p, needed))
     return found
@@ -102,6 +105,12 @@ class Findings:
         study = self.evidence.study
         rule = study.selection.model_copy(update={"runtime": runtime, "hardware": hardware})
         return Findings(replace(self.evidence, study=study.model_copy(update={"selection": rule})))
+
+    @cached_property
+    def tiers(self) -> dict[str, "Findings"]:
+        """Each tier as a study of its own; empty if the study has none."""
+        tiers = self.evidence.study.tiers.items()
+        return {tier: Findings(self.evidence.among(archs)) for tier, archs in tiers if tier}
 
     @cached_property
     def unavailable(self) -> dict[str, str]:
@@ -162,10 +171,12 @@ class Findings:
     def choice(self) -> Choice:
         return select(self.figures, self.evidence.study.selection, self.unavailable)
 
-    def _score_sample(self, arch: str) -> Sample:
-        """Each run's score, with each utility taken as a line through the model's mean."""
+    def score_sample(self, arch: str, criteria: Collection[str]) -> Sample:
+        """These parts of each run's score, each utility taken as a line through its mean."""
         total = np.zeros_like(self._selection_figures[arch]["ece"])
         for criterion, weight in self.choice.weights.items():
+            if criterion not in criteria:
+                continue
             values = self._selection_figures[arch][FIGURE[criterion]]
             mean, at_mean = values[:, 0].mean(), self.choice.utilities.at[arch, criterion]
             slopes = {"calibration": -1, "params": 0}
@@ -173,26 +184,35 @@ class Findings:
             total += weight * (at_mean + slope * (values - mean))
         return resampled_sample(total)
 
+    def sample(self, measure: str, arch: str) -> Sample:
+        """On test images."""
+        if measure in ("clean", "noise"):
+            return per_image_sample(self.evidence.scores(arch, condition=measure))
+        if measure == "corruption":
+            return per_image_sample(self.evidence.corruption_scores(arch))
+        if measure == "ece":
+            return resampled_sample(self._ece(arch))
+        if measure == "latency_ms":
+            return seed_sample(self.evidence.latency_ms(arch))
+        return per_image_sample(self.evidence.scores(arch, measure))
+
     @cached_property
     def comparisons(self) -> list[Comparison]:
         """The primary comparisons, on test images; the score is on the selection split."""
-        evidence = self.evidence
-        measures: dict[str, Callable[[str], Sample]] = {
-            "clean": lambda arch: per_image_sample(evidence.scores(arch)),
-            "noise": lambda arch: per_image_sample(evidence.scores(arch, condition="noise")),
-            "corruption": lambda arch: per_image_sample(evidence.corruption_scores(arch)),
-            "ece": lambda arch: resampled_sample(self._ece(arch)),
-            "nll": lambda arch: per_image_sample(evidence.scores(arch, "nll")),
-            "brier": lambda arch: per_image_sample(evidence.scores(arch, "brier")),
-        }
-        if not evidence.families():
-            del measures["corruption"]
-        samples = {name: {a: of(a) for a in evidence.archs} for name, of in measures.items()}
+        evidence, choice = self.evidence, self.choice
+        names = [
+            "clean",
+            "noise",
+            *["corruption"] * bool(evidence.families()),
+            "ece",
+            "nll",
+            "brier",
+        ]
+        samples = {name: {a: self.sample(name, a) for a in evidence.archs} for name in names}
         if evidence.timed and len(evidence.study.seeds) > 1:  # one has no spread to judge it by
-            latency = {arch: self._selection_figures[arch]["latency_ms"] for arch in evidence.timed}
-            samples["latency_ms"] = {arch: resampled_sample(ms) for arch, ms in latency.items()}
-        samples["score"] = {arch: self._score_sample(arch) for arch in self.choice.ranking}
-        return compare(samples)
+            samples["latency_ms"] = {a: self.sample("latency_ms", a) for a in evidence.timed}
+        samples["score"] = {a: self.score_sample(a, choice.weights) for a in choice.ranking}
+        return compare(samples.items())
 
     @property
     def winners(self) -> list[str]:

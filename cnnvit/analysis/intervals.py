@@ -55,6 +55,11 @@ def resampled_sample(values: Array) -> Sample:
     return _sample(values[:, 0], values[:, 1:], 1)
 
 
+def seed_sample(per_seed: ArrayLike) -> Sample:
+    """For a figure that is taken to vary with the seed alone."""
+    return Sample(np.asarray(per_seed, dtype=np.float64), np.zeros(2), 0.0, 1)
+
+
 @dataclass(frozen=True)
 class Interval:
     """A difference, its 95% interval and its two-sided p-value.
@@ -86,6 +91,11 @@ def difference(a: Sample, b: Sample) -> Interval:
     p_value = 2 * stats.t.sf(abs(estimate) / error, freedom) if error else estimate == 0
     covers_seeds = all(freedom for _, freedom in terms)
     return Interval(estimate, estimate - reach, estimate + reach, float(p_value), covers_seeds)
+
+
+def mean_interval(a: Sample) -> Interval:
+    """Of one model's own mean."""
+    return difference(a, Sample(np.zeros(2), np.zeros_like(a.columns), 0.0, a.images))
 
 
 def difference_interval(a: ArrayLike, b: ArrayLike) -> Interval:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from cnnvit import metrics, places
-from cnnvit.analysis.evidence import Evidence, Record
+from cnnvit.analysis.evidence import Evidence
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 from cnnvit.records.formats import TimingRecord
@@ -69,28 +69,6 @@ def timing_table(evidence: Evidence) -> pd.DataFrame:
     ]
     setting = ["hardware", "runtime", "precision", "threads"]
     return pd.DataFrame(rows, columns=[*COLUMNS[:3], *setting, *TIMING_COLUMNS])
-
-
-def training_settings(record: Record) -> set[tuple[str, str, int]]:
-    """The hardware, precision and threads of each attempt that trained an epoch."""
-    used = set(record.history["attempt"])
-    attempts = [a for a in record.completion.attempts if a.number in used]
-    return {(str(a.hardware), a.precision, a.threads) for a in attempts}
-
-
-def training_table(evidence: Evidence) -> pd.DataFrame | None:
-    """Each run's speed and memory, indexed by arch; None unless all were trained alike."""
-    records = evidence.all_records
-    if len(set().union(*map(training_settings, records))) != 1:
-        return None
-    seconds = np.array([record.history["train_seconds"].sum() for record in records])
-    examples = evidence.data.counts["train"] * np.array([len(r.history) for r in records])
-    figures = {
-        "images_per_second": examples / seconds,
-        "train_minutes": seconds / 60,
-        "peak_memory_mib": [record.history["peak_memory_mib"].max() for record in records],
-    }
-    return pd.DataFrame(figures, index=[record.job.arch for record in records])
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:

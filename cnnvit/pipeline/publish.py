@@ -15,7 +15,7 @@ from cnnvit.errors import Refusal, writing
 from cnnvit.lock import locked
 from cnnvit.pipeline.execute import executing
 from cnnvit.records.files import write_atomic
-from cnnvit.records.store import Store, copy_record, write_binding
+from cnnvit.records.store import Store, copy_record, holds, write_binding
 from cnnvit.records.verify import verify
 from cnnvit.report.page import answer_text, render_page
 from cnnvit.study.datasets import DataName, is_other_data
@@ -65,14 +65,19 @@ def _deliver(staged: Path, target: Path, tidy: bool) -> None:
 
 def _publish_records(study: Study, store: Store, folder: Path) -> None:
     """Before any refusal, so that a long study's runs can be published as they finish."""
-    jobs = store.jobs(study)
-    datasets = list(dict.fromkeys(job.dataset for job in jobs))
+    trials = store.trials(study)
+    runs = [] if store.is_searching(study) else store.jobs(study)
+    datasets = list(dict.fromkeys(job.dataset for job in (*trials, *runs)))
     check_publishable(study, datasets)
-    for job in jobs:
+    for name, job in {job.spec.folder_name: job for job in (*trials, *runs)}.items():
         if (run := store.find(job)).is_complete:
             verify(run, job.spec)
-            if run.folder != (to := folder / job.spec.folder_name):
-                copy_record(run, to, weights=study.publish_weights)
+            to, weights = folder / name, study.publish_weights and not job.trial
+            others = folder.parents[1].glob(f"*/records/{name}")
+            if run.folder != to and (
+                to.exists() or not any(holds(o, run, weights) for o in others)
+            ):
+                copy_record(run, to, weights)
             write_binding(folder, study, datasets)
 
 

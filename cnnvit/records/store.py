@@ -1,5 +1,6 @@
 """Finds a job's run: among the user's own, or else among the published ones."""
 
+import filecmp
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -127,13 +128,27 @@ def _bound(path: Path, study: Study) -> list[DataName] | None:
     return list(binding.datasets) if binding.declared == _declared(study) else None
 
 
+def _published_files(run: Run, weights: bool) -> list[Path]:
+    names = (file.relative_to(run.folder) for file in run.folder.rglob("[!.]*") if file.is_file())
+    return [
+        name for name in names if name.parts[0] != "local" and (weights or name.name != WEIGHTS)
+    ]
+
+
+def holds(folder: Path, run: Run, weights: bool) -> bool:
+    """Whether the folder has all that a copy of the run would."""
+    names = _published_files(run, weights)
+    return len(filecmp.cmpfiles(run.folder, folder, names, shallow=False)[0]) == len(names)
+
+
 def copy_record(run: Run, to: Path, weights: bool) -> None:
     """Copies all but `local/`. The copy appears whole, and may replace the run itself."""
     to.parent.mkdir(parents=True, exist_ok=True)
-    skip = shutil.ignore_patterns("local", ".*", *([] if weights else [WEIGHTS]))
     with tempfile.TemporaryDirectory(dir=to.parent, prefix=".") as scratch:
         staged = Path(scratch) / "new"
-        shutil.copytree(run.folder, staged, ignore=skip, copy_function=shutil.copyfile)
+        for name in _published_files(run, weights):
+            (staged / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(run.folder / name, staged / name)
         if to.exists():
             to.rename(Path(scratch) / "old")
         staged.rename(to)

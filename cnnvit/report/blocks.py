@@ -32,9 +32,11 @@ Bundle = dict[str, Any]  # one notebook output, by MIME type
 @dataclass(frozen=True)
 class Prose:
     text: str
-    kind: Literal["plain", "answer", "note", "item", "heading", "caption"] = "plain"
+    kind: Literal["plain", "answer", "note", "item", "heading", "question", "caption"] = "plain"
 
     def outputs(self, out: Path | None, suffix: str) -> list[Bundle]:
+        if self.kind == "question":  # the page lists it in its contents
+            return [{"text/plain": self.text, "text/html": f"<h2>{escape(self.text)}</h2>"}]
         tag = "h3" if self.kind == "heading" else "p"
         html = f'<{tag} class="{self.kind} {NO_MATH}">{escape(self.text)}</{tag}>'
         return [{"text/plain": self.text, "text/html": html}]

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from cnnvit.analysis.intervals import Interval
 from cnnvit.records.formats import TimingRecord
+from cnnvit.study.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -18,13 +20,18 @@ class Measure:
     def value(self, figure: float) -> str:
         return f"{self.scale * figure:.{self.digits}f}".replace("-", "−") + self.unit
 
+    def _ends(self, interval: Interval) -> list[str]:
+        ends = interval.estimate, interval.low, interval.high
+        return [self.value(end).removesuffix(self.unit) for end in ends]
+
     def gap(self, interval: Interval) -> str:
         """As in "5.34 points (95% interval 4.10 to 6.58)"."""
-        gap, low, high = (
-            self.value(end).removesuffix(self.unit)
-            for end in (interval.estimate, interval.low, interval.high)
-        )
+        gap, low, high = self._ends(interval)
         return f"{gap}{self.gap_unit} (95% interval {low} to {high})"
+
+    def span(self, interval: Interval) -> str:
+        """For a table: "5.34 (4.10 to 6.58)"."""
+        return "{} ({} to {})".format(*self._ends(interval))
 
     @property
     def title(self) -> str:
@@ -41,6 +48,11 @@ MEASURES = {
     "brier": Measure("Brier score", 4),
     "latency_ms": Measure("latency", 2, 1, " ms", " ms"),
     "score": Measure("score", 4),
+    "latency_part": Measure("latency's part of the score", 4),
+    "other_parts": Measure("the score without latency", 4),
+    "latency_ratio": Measure("latency", 2),
+    "classes_at_zero": Measure("classes never right under noise", 1),
+    "best_epoch": Measure("selected epoch", 1),
 }
 CRITERIA = {
     "clean": "clean accuracy",
@@ -67,6 +79,19 @@ def where(timing: TimingRecord) -> str:
 def listing(items: Iterable[object]) -> str:
     *most, last = map(str, items)
     return f"{', '.join(most)} and {last}" if most else last
+
+
+def settings(recipe: Recipe, **which: Any) -> str:
+    """As in "lr 0.003, flip True". `which` is pydantic's `include` or `exclude`."""
+    keys = recipe.model_dump(mode="json", exclude_none=True, **which)
+    return ", ".join(f"{key} {value}".replace("'", "") for key, value in keys.items())
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds:.0f} seconds"
 
 
 def counted(count: int, noun: str) -> str:

@@ -52,7 +52,7 @@ def _keys(schema: type[BaseModel], location: tuple[int | str, ...]) -> list[str]
     path = iter(location[:-1])
     for part in path:
         kind = schema.model_fields[str(part)].annotation
-        if getattr(kind, "__origin__", None) is dict:
+        if getattr(kind, "__origin__", None) in (dict, tuple):
             next(path)
         schema = next(k for k in (kind, *get_args(kind)) if hasattr(k, "model_fields"))  # type: ignore[assignment]
     return [*schema.model_fields, *(["extends"] if schema is StudyFile else [])]
@@ -67,6 +67,13 @@ def _find(study: str, base: Path, roots: list[Path], skip: Path | None = None) -
         raise Refusal(f"There is no study file {base / study}.")
     names = sorted({p.stem for root in roots for p in (root / "params").glob("*.yaml")})
     raise Refusal(f"There is no study named {study!r}. {nearest(study, names)}")
+
+
+def _other_study(path: Path, key: str, name: object) -> Path:
+    try:
+        return _find(str(name), path.parent, places.roots(), skip=path)
+    except Refusal as error:
+        raise Refusal(f"{path}: {key}: {error}") from None
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
@@ -87,15 +94,13 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if not isinstance(keys, dict):
         raise Refusal(f"{path} must hold keys and values, such as 'extends: paper'.")
     _anchor_paths(keys, path.parent)
+    if keys.get("baseline") is not None and not children:
+        keys["baseline"] = str(_other_study(path, "baseline", keys["baseline"]))
     parent: dict[str, Any] = {}
     if (extends := keys.pop("extends", None)) is not None:
-        try:
-            found = _find(str(extends), path.parent, places.roots(), skip=path)
-        except Refusal as error:
-            raise Refusal(f"{path}: extends: {error}") from None
-        parent = _read(found, (*children, path))
+        parent = _read(_other_study(path, "extends", extends), (*children, path))
         # A study must say for itself what it is, and whether test data may choose its model.
-        for key in ("title", "note", "publish_weights"):
+        for key in ("title", "note", "publish_weights", "baseline", "published"):
             parent.pop(key, None)
         if isinstance(parent.get("selection"), dict):
             parent["selection"].pop("split", None)

@@ -157,6 +157,42 @@ class Selection(Frozen):
     reference: Reference | None = None
 
 
+class Claim(Frozen):
+    """A published figure: of one model, or of the first of two against the second."""
+
+    measure: Literal[
+        "clean",
+        "noise",
+        "ece",
+        "nll",
+        "brier",
+        "classes_at_zero",
+        "best_epoch",
+        "score",
+        "latency_part",
+        "other_parts",
+        "latency_ratio",
+    ]
+    models: Annotated[tuple[Text, ...], Field(min_length=1, max_length=2), ONE_OR_MORE, DISTINCT]
+    figure: Annotated[tuple[Real, ...], ONE_OR_MORE] = ()  # several span the published runs
+    cause: Text | None = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if len(self.models) == 1 and self.measure == "latency_ratio":
+            raise ValueError("a ratio needs two models")
+        if len(self.models) == 1 and not self.figure:
+            raise ValueError("give a figure, or two models with the higher one first")
+        if self.measure == "latency_ratio" and min(self.figure, default=1) <= 0:
+            raise ValueError("a ratio must be above 0")
+        return self
+
+
+class Publication(Frozen):
+    setting: Text
+    claims: Annotated[tuple[Claim, ...], Field(min_length=1)]
+
+
 class StudyFile(Frozen):
     """What a study file may say, once its `extends` is merged in."""
 
@@ -173,6 +209,8 @@ class StudyFile(Frozen):
     )
     evaluation: Evaluation = Evaluation()
     selection: Selection = Selection()
+    baseline: Text | None = None
+    published: Publication | None = None
     skip_broken: bool = False
     publish_weights: bool = False
 
@@ -204,6 +242,9 @@ class StudyFile(Frozen):
         tiers = {arch: entry.tier for arch, entry in self.models.items()}
         if any(tiers.values()) and (without := [arch for arch in tiers if not tiers[arch]]):
             raise ValueError(f"models.{without[0]} needs a tier, as other models have one")
+        for claim in self.published.claims if self.published else ():
+            for arch in sorted(set(claim.models) - self.models.keys()):
+                raise ValueError(f"published: no model {arch!r}. {nearest(arch, self.models)}")
         if self.selection.weights.corruption and not self.evaluation.corruptions:
             raise ValueError("selection.weights.corruption needs evaluation.corruptions: true")
         if (runtime := self.selection.runtime) in set(EXPORTS) - set(self.evaluation.exports):

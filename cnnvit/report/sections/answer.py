@@ -20,7 +20,12 @@ def answer(findings: Findings) -> Iterator[Block]:
         yield Prose(study.note, "note")
     if name not in study.data and is_other_data(study, [evidence.dataset]):
         yield Prose(f"Run on {name}, in place of the study's own {listing(study.data)}.", "note")
-    yield Prose(" ".join(_verdict(findings)), "answer")
+    for tier, within in findings.tiers.items():
+        yield Prose(" ".join([f"Within {tier}:", *_verdict(within)]), "answer")
+    if findings.tiers:
+        yield Prose(" ".join(["Across the tiers:", *_verdict(findings)]))
+    else:
+        yield Prose(" ".join(_verdict(findings)), "answer")
     epochs = f"{'at most ' * bool(study.recipe.patience)}{counted(study.recipe.epochs, 'epoch')}"
     yield Prose(
         f"On {TITLES.get(name, name)}, after {epochs}, over "

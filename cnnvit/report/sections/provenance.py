@@ -7,7 +7,7 @@ import pandas as pd
 from cnnvit.analysis.findings import Findings
 from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Prose, Table
-from cnnvit.report.words import counted, listing, where
+from cnnvit.report.words import counted, listing, settings, where
 from cnnvit.study.datasets import CREDITS
 
 
@@ -21,10 +21,12 @@ def provenance(findings: Findings) -> Iterator[Block]:
     )
     if data.broken:
         yield Prose(f"Left out, as unreadable: {listing(data.broken)}.", "note")
-    keys = recipe.model_dump(mode="json", exclude_none=True)
-    settings = ", ".join(f"{key} {value}".replace("'", "") for key, value in keys.items())
-    yield Prose(f"Recipe: AdamW with linear warm-up and cosine decay; {settings}.")
+    own = {arch: runs[0].job.spec.recipe for arch, runs in evidence.records.items()}
+    varied = {key for each in own.values() for key, value in each if value != getattr(recipe, key)}
+    yield Prose(f"Recipe: {settings(recipe, exclude=varied)}.")
     for arch, records in evidence.records.items():
+        if varied:
+            yield Prose(f"{evidence.label(arch)}: {settings(own[arch], include=varied)}.", "item")
         if weights := records[0].job.spec.weights:
             found = {a.pretrained for r in records for a in r.completion.attempts if a.pretrained}
             yield Prose(
@@ -40,7 +42,7 @@ def provenance(findings: Findings) -> Iterator[Block]:
                 a.commit or "unknown",
                 a.code.fingerprint[:8],
                 a.versions["torch"],
-                a.precision,
+                a.precision + ", compiled" * a.compiled,
                 a.hardware,
             )
             for a in attempts
@@ -57,10 +59,12 @@ def provenance(findings: Findings) -> Iterator[Block]:
 def limits(findings: Findings) -> Iterator[Block]:
     evidence = findings.evidence
     study, epochs = evidence.study, evidence.study.recipe.epochs
+    shared = len({run.job.spec.recipe for run in evidence.all_records}) == 1
     texts = [
-        "The result is about these networks under one recipe, not about their families. Equal "
-        "budgets leave other differences in place, such as normalisation, initial weights and "
-        "dropout, and the recipe may suit one model better than another.",
+        f"The result is about these networks under {'one recipe' if shared else 'these recipes'}, "
+        "not about their families. Equal budgets leave other differences in place, such as "
+        "normalisation, initial weights and dropout, and what the recipe fixes may suit one model "
+        "better than another.",
         f"The intervals rest on {counted(len(study.seeds), 'seed')} and on one split of one data "
         "set. They say nothing about other images.",
         "Added noise and corruptions are synthetic. Real cameras and scenes fail in other ways.",
@@ -70,6 +74,12 @@ def limits(findings: Findings) -> Iterator[Block]:
         texts.append(
             f"In {last} of {counted(len(evidence.all_records), 'run')} the last epoch was the "
             "best, so longer training may change the ranking."
+        )
+    if study.search:
+        texts.append(
+            f"The search had {counted(len(study.trials), 'trial')} a model, of one seed each. That "
+            "seed is also a run of the study, so its validation figures are slightly optimistic. "
+            "The intervals leave out that another search might choose otherwise."
         )
     if evidence.timed:
         texts.append(

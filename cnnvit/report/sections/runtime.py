@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from cnnvit.analysis.effort import common_setting, training_table
 from cnnvit.analysis.findings import Findings
-from cnnvit.analysis.results import training_settings, training_table
 from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.comparing import seed_dots
@@ -39,23 +39,23 @@ def runtime(findings: Findings) -> Iterator[Block]:
             "hardware profiles are not pooled. `cnnvit run` times them all.",
             "note",
         )
-    if (training := training_table(evidence)) is None:
+    if not (trained := common_setting(evidence.all_records)):
         yield Prose(
             "No training speed or memory is reported: the runs have incompatible hardware "
-            "profiles (their machine, precision or thread count differs).",
+            "profiles (their machine, precision, compilation or thread count differs).",
             "note",
         )
     else:
+        training = training_table(evidence.all_records)
         for column, (title, spec) in TRAINING.items():
             formats[title] = spec
             runs[title] = {
                 evidence.label(arch): training.loc[[arch], column].to_numpy()
                 for arch in evidence.archs
             }
-        ((hardware, precision, threads),) = training_settings(evidence.all_records[0])
         how.append(
-            f"Training: {hardware}, {precision}, {counted(threads, 'thread')} a run, by the clock "
-            "on the wall, so whatever shared the machine slowed it."
+            f"Training: {trained}, by the clock on the wall, so whatever shared the machine "
+            "slowed it."
         )
     if runs:
         drawn = {t: v for t, v in runs.items() if not t.startswith(("p95", "Training minutes"))}

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import pandas as pd
 
+from cnnvit.analysis.effort import totals
 from cnnvit.analysis.findings import Findings
 from cnnvit.report.blocks import Block, Plot, Table
 from cnnvit.report.figures.training import learning_curves
@@ -21,9 +21,8 @@ def budgets(findings: Findings) -> Iterator[Block]:
         ],
         columns=["params", "macs"],
     )
-    excess = 100 * (costs / costs.min() - 1)
-    epochs = [np.mean([len(run.history) for run in runs]) for runs in evidence.records.values()]
-    examples = evidence.data.counts["train"] * np.array(epochs)
+    tiers = pd.Series([entry.tier or "" for entry in study.models.values()])
+    excess = 100 * (costs / costs.groupby(tiers).transform("min") - 1)
     table = {
         "Model": evidence.names,
         "Parameters": costs["params"],
@@ -31,7 +30,9 @@ def budgets(findings: Findings) -> Iterator[Block]:
         "Over the fewest (%)": excess["params"],
         "MACs": costs["macs"],
         "Over the least (%)": excess["macs"],
-        "Training TFLOPs a run": 6.0 * costs["macs"] * examples / 1e12,
+        "Training TFLOPs a run": [
+            totals(runs)["tflops"].mean() for runs in evidence.records.values()
+        ],
     }
     matched = (
         f"The study requires a match within {study.budget.tolerance:.1%}." if study.budget else ""
@@ -39,6 +40,8 @@ def budgets(findings: Findings) -> Iterator[Block]:
     caption = (
         f"MACs are for one {study.recipe.image_size}-pixel image. Training FLOPs are 6 × MACs × "
         f"the examples seen. {matched or 'The study declares no matched budget.'}"
+        + " Each model is held against its own tier."
+        * bool(tiers.any())
     )
     formats = dict(zip(list(table)[1:], (",", ".2f", ".2f", ",", ".2f", ",.1f"), strict=True))
     yield Table("budgets", caption, pd.DataFrame(table), formats)

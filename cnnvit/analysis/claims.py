@@ -1,0 +1,92 @@
+"""Published figures beside ours, and whether each holds."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cnnvit.analysis.findings import Findings
+from cnnvit.analysis.intervals import Interval, Sample, difference, mean_interval, seed_sample
+from cnnvit.analysis.robustness import class_accuracy
+from cnnvit.records.formats import TimingRecord
+from cnnvit.records.timings import setting
+from cnnvit.study.schema import Claim
+
+TIMED = ("score", "latency_part", "latency_ratio")
+
+
+@dataclass(frozen=True)
+class Check:
+    claim: Claim
+    ours: Interval | None  # None if this study cannot measure it
+    timing: TimingRecord | None = None  # one of those that `ours` depends on
+
+    @property
+    def even(self) -> float:
+        return 1.0 if self.claim.measure == "latency_ratio" else 0.0
+
+    @property
+    def direction(self) -> int:
+        """1 if two models differ the published way, -1 if the other way, and 0 in a tie."""
+        if self.ours is None or len(self.claim.models) == 1:
+            return 0
+        side = (self.ours.low > self.even) - (self.ours.high < self.even)
+        return side if np.mean(self.claim.figure or np.inf) > self.even else -side
+
+    @property
+    def verdict(self) -> str:
+        if self.ours is None:
+            return "not measured"
+        if not (figure := self.claim.figure):
+            return "holds" if self.direction > 0 else "does not hold"
+        if self.ours.low <= max(figure) and min(figure) <= self.ours.high:
+            tied = len(self.claim.models) == 2 and not self.direction
+            return "holds, but is a tie" if tied else "holds"
+        return "holds in direction only" if self.direction > 0 else "does not hold"
+
+
+def checks(findings: Findings, claims: tuple[Claim, ...]) -> list[Check]:
+    """One for each claim. Where latency counts, one for each machine that timed the runs."""
+    evidence, found = findings.evidence, []
+    runtime = evidence.study.selection.runtime
+    timings = [t for t in map(setting, evidence.timings) if t.runtime == runtime]
+    machines = {str(timing.hardware): timing for timing in reversed(timings)}
+    under = {name: findings.under(runtime, name) for name in sorted(machines)}
+    for claim in claims:
+        if claim.measure in TIMED:
+            each = [Check(claim, _ours(f, claim), machines[name]) for name, f in under.items()]
+            found += each or [Check(claim, None)]
+        else:
+            found.append(Check(claim, _ours(findings, claim)))
+    return found
+
+
+def _ours(findings: Findings, claim: Claim) -> Interval | None:
+    samples = [s for arch in claim.models if (s := _sample(findings, claim.measure, arch))]
+    if len(samples) < len(claim.models):
+        return None
+    found = difference(*samples) if len(samples) == 2 else mean_interval(*samples)
+    if claim.measure == "latency_ratio":
+        estimate, low, high = map(float, np.exp([found.estimate, found.low, found.high]))
+        return replace(found, estimate=estimate, low=low, high=high)
+    return found
+
+
+def _sample(findings: Findings, measure: str, arch: str) -> Sample | None:
+    evidence, criteria = findings.evidence, findings.choice.weights.keys()
+    if arch not in evidence.records:
+        return None
+    parts = {
+        "score": criteria,
+        "latency_part": criteria & {"latency"},
+        "other_parts": criteria - {"latency"},
+    }
+    if measure in parts:
+        scored = arch in findings.choice.ranking and parts[measure]
+        return findings.score_sample(arch, parts[measure]) if scored else None
+    if measure == "latency_ratio":
+        return seed_sample(np.log(evidence.latency_ms(arch))) if arch in evidence.timed else None
+    if measure == "best_epoch":
+        return seed_sample([run.completion.best_epoch for run in evidence.records[arch]])
+    if measure == "classes_at_zero":
+        return seed_sample((class_accuracy(evidence, arch, "noise") == 0).sum(axis=1))
+    return findings.sample(measure, arch)

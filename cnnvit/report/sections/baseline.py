@@ -1,0 +1,97 @@
+"""A study against its baseline: accuracy for the compute spent, and which findings survive."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from cnnvit.analysis.claims import checks
+from cnnvit.analysis.effort import common_setting, spent, totals
+from cnnvit.analysis.evidence import Record
+from cnnvit.analysis.findings import Findings
+from cnnvit.analysis.intervals import difference
+from cnnvit.records.timings import setting
+from cnnvit.report.blocks import Block, Plot, Prose, Table
+from cnnvit.report.figures.scaling import against_cost
+from cnnvit.report.sections.reproduction import ours, published, subject
+from cnnvit.report.words import MEASURES, listing
+
+COSTS = {"tflops": "Training TFLOPs", "seconds": "Training seconds"}
+FATES = {1: "survives", 0: "is a tie", -1: "is reversed"}
+
+
+def against(findings: Findings, baseline: Findings) -> Iterator[Block]:
+    yield Prose(f"How does it compare with {baseline.evidence.study.name}?", "question")
+    yield from compute(findings, baseline)
+    yield from survival(findings, baseline)
+
+
+def _curve(runs: list[Record]) -> pd.DataFrame:
+    """Means over seeds, for as long as all of them trained."""
+    each = [spent(run).assign(top1=100 * run.history["val_top1"]) for run in runs]
+    return pd.concat(each).groupby(level=0).mean().head(min(map(len, each)))
+
+
+def compute(findings: Findings, baseline: Findings) -> Iterator[Block]:
+    evidence, other = findings.evidence, baseline.evidence
+    how = common_setting([*evidence.all_records, *other.all_records])
+    costs = {key: title for key, title in COSTS.items() if how or key != "seconds"}
+    clean = MEASURES["clean"]
+    for arch in (arch for arch in evidence.archs if arch in other.records):
+        gain = difference(findings.sample("clean", arch), baseline.sample("clean", arch))
+        share = totals(evidence.records[arch]).mean() / totals(other.records[arch]).mean()
+        time = f" and {share['seconds']:.0%} of the time" * bool(how)
+        yield Prose(
+            f"{evidence.label(arch)} gains {clean.gap(gain)} in {clean.name}, with "
+            f"{share['tflops']:.0%} of the FLOPs{time} a run.",
+            "item",
+        )
+    curves, rows = {}, []
+    for each in (evidence, other):
+        for arch, runs in each.records.items():
+            label = (evidence if arch in evidence.records else each).label(arch)
+            top1 = [100 * each.scores(arch, condition=c).mean() for c in ("clean", "noise")]
+            curves[each.study.name, label] = _curve(runs).assign(test=top1[0]).rename(columns=costs)
+            search = totals(each.trials[arch])["tflops"].sum() if each.trials else None
+            rows.append([each.study.name, label, *top1, *totals(runs)[list(costs)].mean(), search])
+    timed = f"Seconds are of training steps, the optimiser's work included ({how})."
+    untimed = "Time is left out, as the two were not trained on the same hardware in the same way."
+    caption = (
+        "Lines are validation top-1 after each epoch, and markers the kept weights on test images; "
+        f"means over seeds. FLOPs count the model alone. {timed if how else untimed}"
+    )
+    yield Plot("compute", caption, against_cost(curves, list(costs.values())))
+    figures = dict.fromkeys([clean.title, MEASURES["noise"].title], ".2f")
+    figures |= dict.fromkeys([*costs.values(), "Search TFLOPs"], ",.1f")
+    table = pd.DataFrame(rows, columns=["Study", "Model", *figures])
+    yield Table("compute", "Means for one run; a search is paid once a model.", table, figures)
+
+
+def survival(findings: Findings, baseline: Findings) -> Iterator[Block]:
+    study, name = baseline.evidence.study, findings.evidence.study.name
+    claims = tuple(c for c in study.published.claims if c.models[1:]) if study.published else ()
+    timed = findings.evidence.timed
+    machine = setting(timed).hardware if timed else None
+    before, now = (
+        {c.claim: c for c in checks(each, claims) if not c.timing or c.timing.hardware == machine}
+        for each in (baseline, findings)
+    )
+    fates = {claim: FATES[check.direction] for claim, check in now.items() if check.ours}
+    if not fates:
+        return
+    yield Prose("Which published findings survive?", "heading")
+    for fate in FATES.values():
+        if names := [MEASURES[claim.measure].name for claim in fates if fates[claim] == fate]:
+            yield Prose(f"The published order {fate} in {listing(names)}.", "item")
+    rows = [
+        (subject(c, study), published(c), ours(before[c]) if c in before else None, ours(now[c]), f)
+        for c, f in fates.items()
+    ]
+    header = ["Figure", "Published", f"In {study.name}", "In this study", "The order"]
+    caption = (
+        "With 95% intervals, each on its own. The order survives if this study's interval puts "
+        f"the two models as published. {name} scores on {findings.evidence.study.selection.split} "
+        f"images, and {study.name} on {study.selection.split} images."
+        + f" Latency was timed on {machine}."
+        * bool(machine)
+    )
+    yield Table("survival", caption, pd.DataFrame(rows, columns=header))

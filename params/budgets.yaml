@@ -1,0 +1,12 @@
+extends: tuned
+title: A CNN against a ViT at three budgets
+search: null
+models:
+  cnn: null
+  vit: null
+  cnn-60k: {model: cnn, label: CNN 60k, tier: 60k, recipe: &cnn {lr: 6e-3}, args: {widths: [6, 12, 24, 48]}}
+  vit-60k: {model: vit, label: ViT 60k, tier: 60k, recipe: &vit {lr: 3e-3}, args: {width: 48, depth: 2, mlp_width: 177, dropout: 0}}
+  cnn-250k: {model: cnn, label: CNN 250k, tier: 250k, recipe: *cnn, args: {widths: [12, 24, 48, 96]}}
+  vit-250k: {model: vit, label: ViT 250k, tier: 250k, recipe: *vit, args: {width: 64, depth: 4, mlp_width: 317, dropout: 0}}
+  cnn-1m: {model: cnn, label: CNN 1M, tier: 1M, recipe: *cnn}
+  vit-1m: {model: vit, label: ViT 1M, tier: 1M, recipe: *vit, args: {dropout: 0}}

@@ -1,0 +1,175 @@
+"""A study against a publication, against a baseline, and across its own tiers."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from helpers import TINY, variant
+from scipy import stats
+from test_report import blocks, recast, text
+
+from cnnvit.analysis.claims import Check, checks
+from cnnvit.analysis.collect import collect
+from cnnvit.analysis.findings import Findings
+from cnnvit.analysis.intervals import Interval, difference_interval, mean_interval, seed_sample
+from cnnvit.errors import Refusal
+from cnnvit.models.budget import check_budget
+from cnnvit.notebook import reporting
+from cnnvit.notebook.parameters import read_parameters
+from cnnvit.report.blocks import Plot, Table
+from cnnvit.report.sections import answer, baseline, reproduction, tiers, training
+from cnnvit.study.load import load_study
+from cnnvit.study.schema import Claim
+
+PAIR = ("cnn", "vit")
+PUBLISHED = """
+published:
+  setting: <a> card
+  claims:
+    - {measure: clean, models: [cnn, vit], figure: 5, cause: Too good.}
+    - {measure: nll, models: [vit, cnn]}
+    - {measure: best_epoch, models: cnn, figure: [1, 3], cause: Never shown.}
+    - {measure: latency_ratio, models: [vit, cnn], figure: 3}
+"""
+
+
+@pytest.fixture(scope="module")
+def evidence(study, trained):
+    return collect(study, trained)[0]
+
+
+def named(made):
+    return {(type(b), b.name): b for b in made if isinstance(b, Plot | Table)}
+
+
+@pytest.mark.parametrize(
+    ("measure", "models", "figure", "low", "high", "verdict"),
+    [
+        ("clean", PAIR, 5, 4, 6, "holds"),
+        ("clean", PAIR, 5, 1, 2, "holds in direction only"),
+        ("clean", PAIR, -5, -2, -1, "holds in direction only"),
+        ("clean", PAIR, 5, -1, 6, "holds, but is a tie"),
+        ("clean", PAIR, 5, -1, 2, "does not hold"),
+        ("clean", PAIR, 5, -2, -1, "does not hold"),
+        ("nll", PAIR, (), 1, 2, "holds"),
+        ("nll", PAIR, (), -1, 2, "does not hold"),
+        ("latency_ratio", PAIR, 3, 1.1, 1.2, "holds in direction only"),
+        ("latency_ratio", PAIR, 3, 0.8, 0.9, "does not hold"),
+        ("best_epoch", "cnn", (76, 100), 70, 80, "holds"),
+        ("best_epoch", "cnn", (76, 100), 60, 70, "does not hold"),
+    ],
+)
+def test_verdicts(measure, models, figure, low, high, verdict):
+    ours = Interval((low + high) / 2, low, high, 0, True)
+    assert Check(Claim(measure=measure, models=models, figure=figure), ours).verdict == verdict
+
+
+def test_one_models_interval_over_seeds_is_students():
+    runs = [62, 55, 74]
+    found, expected = mean_interval(seed_sample(runs)), stats.ttest_1samp(runs, 0)
+    assert (found.low, found.high) == pytest.approx(expected.confidence_interval())
+
+
+def test_each_claim_is_measured_on_the_records(evidence):
+    findings = Findings(evidence)
+
+    def ours(measure, models=PAIR):
+        return checks(findings, (Claim(measure=measure, models=models, figure=1),))[0].ours
+
+    noisy = (evidence.scores(arch, condition="noise") for arch in PAIR)
+    assert ours("noise") == difference_interval(*noisy)
+    parts = findings.choice.components.loc["cnn"] - findings.choice.components.loc["vit"]
+    assert ours("score").estimate == pytest.approx(parts.sum())
+    assert ours("latency_part").estimate == pytest.approx(parts["latency"])
+    assert ours("other_parts").estimate == pytest.approx(parts.drop("latency").sum())
+    cnn, vit = (stats.gmean(evidence.latency_ms(arch)) for arch in PAIR)
+    assert ours("latency_ratio").estimate == pytest.approx(cnn / vit)
+    zeros = findings.by_seed("classes_at_zero", "noise")["ViT"].mean()
+    assert ours("classes_at_zero", "vit").estimate == pytest.approx(zeros)
+    assert ours("clean", ("cnn", "gone")) is None
+
+
+def test_the_table_names_our_hardware_and_gives_causes_only_where_we_differ(tmp_path, trained):
+    (evidence,) = collect(variant(tmp_path, PUBLISHED), trained)
+    made = blocks(evidence, reproduction.reproduction)
+    table = named(made)[Table, "reproduction"].data
+    assert table["Published"].tolist() == ["500", "higher", "1, 3", "3"]
+    assert table["Timed on"].tolist() == ["", "", "", str(evidence.timed["cnn"][0].hardware)]
+    assert "Too good." in text(made) and "Never shown." not in text(made)
+    untimed = named(blocks(replace(evidence, timings=[]), reproduction.reproduction))
+    assert untimed[Table, "reproduction"].data["Verdict"].iloc[-1] == "not measured"
+
+
+@pytest.mark.parametrize(
+    ("typed", "told"),
+    [
+        (PUBLISHED.replace("models: cnn", "models: cn"), "no model 'cn'"),
+        (PUBLISHED.replace("figure: 5", "figur: 5"), r"claims.0.figur: unknown key.*figure"),
+        (PUBLISHED.replace("[vit, cnn]}", "vit}"), "give a figure"),
+        ("baseline: papr", "baseline: There is no study named 'papr'"),
+        ("models: {cnn: {tier: small}}", "models.vit needs a tier"),
+    ],
+)
+def test_mistakes_are_refused_before_training(tmp_path, typed, told):
+    with pytest.raises(Refusal, match=told):
+        variant(tmp_path, typed)
+
+
+def test_claims_and_baselines_are_not_inherited():
+    assert load_study("paper").published and load_study("tuned").baseline
+    assert not (load_study("paper-short").published or load_study("budgets").baseline)
+
+
+def test_against_a_baseline_compute_is_drawn_and_a_swap_reverses_the_findings(tmp_path, trained):
+    (before,) = collect(variant(tmp_path, PUBLISHED, "before"), trained)
+    swapped = recast(before, {"cnn": "vit", "vit": "cnn"})
+    swapped = replace(swapped, study=swapped.study.model_copy(update={"path": TINY}))
+    made = named(blocks(swapped, lambda findings: baseline.against(findings, Findings(before))))
+    flops, seconds = (axis.lines for axis in made[Plot, "compute"].figure.axes)
+    runs = before.records["vit"]
+    examples = before.data.counts["train"] * np.arange(1, 4)
+    np.testing.assert_allclose(flops[0].get_xdata(), 6e-12 * runs[0].completion.macs * examples)
+    clock = np.mean([run.history["train_seconds"].sum() for run in runs])
+    assert seconds[1].get_xydata()[0] == pytest.approx([clock, 100 * before.scores("vit").mean()])
+
+    same = named(blocks(before, lambda findings: baseline.survival(findings, findings)))
+    opposite = {"survives": "is reversed", "is reversed": "survives", "is a tie": "is a tie"}
+    fates = [tables[Table, "survival"].data["The order"].tolist() for tables in (same, made)]
+    assert [opposite[fate] for fate in fates[0]] == fates[1] != fates[0]
+
+
+def test_a_baseline_without_runs_is_left_out_with_a_note(tmp_path, trained, monkeypatch):
+    variant(tmp_path, "seeds: [5]", "other")
+    study, shown = variant(tmp_path, "baseline: other.yaml"), []
+    monkeypatch.setattr(reporting, "show_blocks", lambda made, *_: shown.extend(made))
+    parameters = read_parameters(study=str(study.path), runs=str(trained.folder))
+    reporting.open_report(parameters).show_against(baseline.against)
+    assert "The baseline, other, is left out" in text(shown)
+
+
+def test_each_tier_has_its_own_budget(tmp_path):
+    assert check_budget(load_study("budgets"), 100)["params_gap"].max() < 0.01
+    mixed = tmp_path / "mixed.yaml"
+    mixed.write_text("extends: budgets\nmodels: {vit-60k: {tier: 250k}}")
+    with pytest.raises(Refusal, match="cnn-250k has 245,632 parameters"):
+        check_budget(load_study(mixed), 100)
+
+
+def test_each_tier_has_its_own_answer_and_the_figure_its_intervals(evidence):
+    four = recast(evidence, {"a": "cnn", "b": "vit", "c": "cnn", "d": "cnn"})
+    entries = zip(four.study.models.items(), ("low", "low", "high", "high"), strict=True)
+    models = {arch: entry.model_copy(update={"tier": tier}) for (arch, entry), tier in entries}
+    four = replace(four, study=four.study.model_copy(update={"models": models}))
+    made = blocks(four, answer.answer, tiers.sizes, training.budgets)
+    assert "Within high: It is a tie between c and d." in text(made)
+    found = named(made)
+    assert found[Table, "budgets"].data["Over the fewest (%)"].tolist()[2:] == [0, 0]
+    assert {frozenset(pair) for pair in found[Table, "tiers"].data[["Leader", "Rival"]].values} == {
+        frozenset("ab"),
+        frozenset("cd"),
+    }
+    scores = evidence.scores("vit", condition="noise")
+    own = difference_interval(scores, np.zeros_like(scores))
+    params = evidence.records["vit"][0].completion.params
+    bar = found[Plot, "sizes"].figure.axes[1].collections[1].get_segments()[0]
+    np.testing.assert_allclose(bar, [[params, 100 * own.low], [params, 100 * own.high]])
