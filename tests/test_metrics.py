@@ -8,6 +8,7 @@ from sklearn import metrics as oracle
 from cnnvit import metrics
 from cnnvit.analysis import calibration
 from cnnvit.evaluation.stages import fit_temperature
+from cnnvit.records.run import rounded
 
 SEEDS = st.integers(0, 2**16)
 
@@ -91,3 +92,11 @@ def test_risk_coverage_and_thresholds_by_hand():
     assert curve["accuracy"].tolist() == pytest.approx([1, 2 / 3, 0.75, 0.6])
     assert calibration.threshold_for(confidence, correct, 0.7) == 0.6
     assert calibration.threshold_for(confidence, 0 * correct, 0.7) is None
+
+
+def test_stored_scores_keep_their_order_and_their_mean():
+    values = np.sort(np.random.default_rng(0).lognormal(size=10_000)).astype(np.float32)
+    stored = rounded(values, 8)
+    assert rounded(np.float32([0, 1, 1 / 3]), 8).tolist() == [0, 1, 171 / 512]
+    assert np.abs(stored / values - 1).max() <= 2**-8 and (np.diff(stored) >= 0).all()
+    assert stored.mean(dtype=float) == pytest.approx(values.mean(dtype=float), rel=1e-4)

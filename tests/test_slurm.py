@@ -1,5 +1,6 @@
 """`cnnvit run --slurm`, against a real Slurm."""
 
+import pickle
 import shutil
 
 import pytest
@@ -107,6 +108,26 @@ def test_a_cancelled_run_alone_is_submitted_again(study, store, cluster, monkeyp
     assert sorted(steps.values()) == ["evaluate", "time", "train", "train"]
     (evaluation,) = (number for number, step in steps.items() if step == "evaluate")
     assert command("squeue", "-h", "-j", evaluation, "-o", "%E")[1].count("afterany") == 2
+
+
+def test_a_search_is_followed_by_a_job_that_submits_the_rest(tmp_path, store, cluster, monkeypatch):
+    monkeypatch.setattr("cnnvit.pipeline.execute.Execution.check", lambda _: None)
+    command("scontrol", "update", "PartitionName=main", "State=DOWN")  # so that nothing starts
+    study = variant(tmp_path, "models: {vit: null}\nsearch: {lr: [1e-7, 1e-2]}")
+    loser, winner = store.trials(study)
+    shutil.rmtree(store.own(winner.with_seed(29)).folder)
+    assert main(["run", str(study.path), "--runs", str(store.folder), "--slurm"]) == 0
+    steps = {name.split("-")[2]: number for number, _, name in queued()}
+    assert sorted(steps) == ["seeds", "train"]
+
+    (submitted,) = store.folder.glob("slurm/*-seeds-*/*_submitted.pkl")
+    follow_up = pickle.loads(submitted.read_bytes()).function
+    with pytest.raises(SystemExit, match="Not trained: cnn trial 1"):
+        follow_up()
+    command("scancel", *steps.values())
+    train(loser, store)
+    follow_up()
+    assert sorted(name.split("-")[2] for *_, name in queued()) == ["evaluate", "time", "train"]
 
 
 def test_a_job_that_saves_nothing_is_not_requeued_for_ever(tmp_path):
