@@ -10,6 +10,6 @@ recipe:
   label_smoothing: 0.1
   crop_padding: 2
 search:
-  lr: [3e-3, 6e-3]
+  lr: [6e-3, 1.2e-2]
   weight_decay: [0.1, 0.3]
 evaluation: {corruptions: false, exports: []}

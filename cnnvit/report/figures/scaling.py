@@ -16,7 +16,7 @@ def _logarithmic(axis: Axes, name: str) -> None:
     """Plain numbers, because the theme typesets no powers."""
     axis.set(xscale="log", xlabel=name)
     axis.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
-    axis.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axis.xaxis.set_major_formatter("{x:,g}")
     axis.xaxis.set_minor_formatter(NullFormatter())
 
 
@@ -48,6 +48,7 @@ def against_size(table: pd.DataFrame, labels: list[str]) -> Figure:
             axis.vlines(row.Parameters, row.Low, row.High, color=style[row.Model]["color"])
             axis.plot(row.Parameters, row.Mean, **style[row.Model])
         _logarithmic(axis, "Parameters")
+        axis.xaxis.set_major_formatter(EngFormatter(sep=""))
         axis.set_title(title)
     keys = {label: {**look, "linestyle": "none"} for label, look in style.items()}
     lines = {f"{kind}, by size": {"color": GREY, "linestyle": d} for kind, d in dashes.items()}
