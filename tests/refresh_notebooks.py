@@ -14,7 +14,7 @@ import nbformat
 from helpers import ROOT, TINY, complete_study
 from nbclient import NotebookClient
 
-REPLAYED = ("budget", "aggregate", "robustness", "gallery", "select", "explore")
+REPLAYED = ("budget", "aggregate", "robustness", "gallery", "select", "explore", "essay")
 LIVE = ("train", "evaluate", "export", "latency")
 
 

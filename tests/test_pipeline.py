@@ -119,7 +119,9 @@ def test_the_published_report_is_rebuilt_without_torch_or_data(tmp_path):
     for table in published.glob("tables/*.md"):
         assert (out / "tables" / table.name).read_bytes() == table.read_bytes()
     pd.testing.assert_frame_equal(*(pd.read_csv(f / "results.csv") for f in (out, published)))
-    for name in ("aggregate", "robustness", "select"):
+    assert 'href="essay.html"' in (out / "report.html").read_text("utf-8")
+    assert "Why does the CNN fail under noise?" in (out / "essay.html").read_text("utf-8")
+    for name in ("aggregate", "robustness", "select", "essay"):
         assert "papermill" not in json.dumps(nbformat.read(published / f"{name}.ipynb", 4))
 
 

@@ -10,10 +10,12 @@ import pandas as pd
 
 from cnnvit import places
 from cnnvit.analysis.collect import collect
+from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.results import results_table, timing_table, write_csv
+from cnnvit.analysis.story import untrue
 from cnnvit.errors import Refusal, writing
 from cnnvit.lock import locked
-from cnnvit.pipeline.execute import executing
+from cnnvit.pipeline.execute import Execution, executing
 from cnnvit.records.files import write_atomic
 from cnnvit.records.store import Store, copy_record, holds, write_binding
 from cnnvit.records.verify import verify
@@ -23,6 +25,7 @@ from cnnvit.study.schema import Study
 
 NOTEBOOKS = ("aggregate", "robustness", "gallery", "select")
 UNPUBLISHED = ("gallery",)  # it shows the data set's own images
+ESSAY = "essay"  # a page of its own, for a study that bears it out
 
 
 def check_publishable(study: Study, datasets: list[DataName]) -> None:
@@ -48,16 +51,21 @@ def write_report(study: Study, store: Store, out: str | None, publish: bool) -> 
         shutil.rmtree(staged, ignore_errors=True)
         names = [name for name in NOTEBOOKS if not (publish and name in UNPUBLISHED)]
         notebooks = _execute(names, study, store, staged)
-        (staged / "report.html").write_bytes(render_page(study, notebooks).encode())
+        if essay := notebooks.pop(ESSAY, None):
+            page = render_page(study, [essay], ("report.html", "The full report"))
+            (staged / f"{ESSAY}.html").write_bytes(page.encode())
+        link = (f"{ESSAY}.html", "The short story") if essay else None
+        (staged / "report.html").write_bytes(render_page(study, notebooks.values(), link).encode())
         _deliver(staged, target, tidy=not out)  # in a folder that the user named, nothing goes
-    return answer_text(notebooks[0]), target / "report.html"
+    return answer_text(notebooks["aggregate"]), target / "report.html"
 
 
 def _deliver(staged: Path, target: Path, tidy: bool) -> None:
     made = [f.relative_to(staged) for f in staged.rglob("*") if f.is_file() and f.suffix != ".log"]
     for name in made:
         write_atomic(target / name, (staged / name).read_bytes())
-    for old in [*target.glob("figures/*"), *target.glob("tables/*")] if tidy else []:
+    optional = ("figures/*", "tables/*", f"{ESSAY}.html", f"{ESSAY}.ipynb") if tidy else ()
+    for old in [file for pattern in optional for file in target.glob(pattern)]:
         if old.is_file() and old.relative_to(target) not in made:
             old.unlink()
     shutil.rmtree(staged)
@@ -83,19 +91,23 @@ def _publish_records(study: Study, store: Store, folder: Path) -> None:
 
 def _execute(
     names: list[str], study: Study, store: Store, staged: Path
-) -> list[nbformat.NotebookNode]:
+) -> dict[str, nbformat.NotebookNode]:
     parameters = {"study": str(study.path), "runs": str(store.folder), "out": str(staged)}
     with ExitStack() as stack:
-        started = [
-            stack.enter_context(executing(name, staged / f"{name}.ipynb", parameters))
-            for name in names
-        ]
+
+        def start(name: str, **changed: str | None) -> Execution:
+            output = staged / f"{name}.ipynb"
+            return stack.enter_context(executing(name, output, parameters | changed))
+
+        started = {name: start(name) for name in names}
         evidence = collect(study, store)
+        if not any(untrue(Findings(each)) for each in evidence):
+            started[ESSAY] = start(ESSAY, out=None)  # its figures are the report's
         for name, table in (("results", results_table), ("timing", timing_table)):
             write_csv(pd.concat(map(table, evidence)), staged / f"{name}.csv")
-        for execution in started:
+        for execution in started.values():
             execution.check()
-    return [_without_paths(execution.output, study) for execution in started]
+    return {name: _without_paths(each.output, study) for name, each in started.items()}
 
 
 def _without_paths(path: Path, study: Study) -> nbformat.NotebookNode:

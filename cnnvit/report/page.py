@@ -1,7 +1,7 @@
 """Executed notebooks -> one self-contained page, with contents and without code."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from html import escape
 from importlib.resources import files
 
@@ -14,7 +14,10 @@ from cnnvit.study.schema import Study
 HIDDEN_TAG, ANSWER_TAG = "not-in-report", "answer"
 
 
-def render_page(study: Study, notebooks: list[NotebookNode]) -> str:
+def render_page(
+    study: Study, notebooks: Iterable[NotebookNode], link: tuple[str, str] | None = None
+) -> str:
+    """`link` is another page's file, and what to call it."""
     contents: dict[str, str] = {}
 
     def anchored(heading: re.Match[str]) -> str:
@@ -26,7 +29,8 @@ def render_page(study: Study, notebooks: list[NotebookNode]) -> str:
     body = re.sub(r"<h2>(.*?)</h2>", anchored, body)
     template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     page = Environment(autoescape=True).from_string(template)
-    return page.render(title=study.title or study.name, study=study, contents=contents, body=body)
+    title = study.title or study.name
+    return page.render(title=title, study=study, contents=contents, body=body, link=link)
 
 
 def _parts(notebook: NotebookNode) -> Iterator[str]:

@@ -22,7 +22,7 @@ COLUMNS = {
 }
 
 
-def _occasions(findings: Findings) -> list[Occasion]:
+def occasions(findings: Findings) -> list[Occasion]:
     def order(occasion: Occasion) -> tuple[bool, str, int]:
         timing = setting(occasion)
         return timing.imported, str(timing.hardware), list(RUNTIMES).index(timing.runtime)
@@ -31,11 +31,11 @@ def _occasions(findings: Findings) -> list[Occasion]:
 
 
 def speeds(findings: Findings) -> Iterator[Block]:
-    evidence, occasions = findings.evidence, _occasions(findings)
-    if not occasions:
+    evidence, timed = findings.evidence, occasions(findings)
+    if not timed:
         yield Prose("No one machine has timed every run. `cnnvit run` times them all.")
         return
-    for occasion in occasions:
+    for occasion in timed:
         if reason := noise(occasion):
             yield Prose(
                 f"The machine was too noisy to rank the models {where(setting(occasion))}: "
@@ -43,7 +43,7 @@ def speeds(findings: Findings) -> Iterator[Block]:
                 "note",
             )
     means = timing_table(evidence).groupby(["hardware", "runtime", "arch"])[list(COLUMNS)].mean()
-    keys = [(str(setting(o).hardware), setting(o).runtime, a) for o in occasions for a in o]
+    keys = [(str(setting(o).hardware), setting(o).runtime, a) for o in timed for a in o]
     table = means.loc[keys].rename(columns=lambda name: COLUMNS[name][0]).reset_index()
     table["runtime"], table["arch"] = (
         table["runtime"].map(RUNTIMES),
@@ -99,7 +99,7 @@ def accuracies(findings: Findings) -> Iterator[Block]:
 
 def verdicts(findings: Findings) -> Iterator[Block]:
     evidence, rows = findings.evidence, []
-    for timing in map(setting, _occasions(findings)):
+    for timing in map(setting, occasions(findings)):
         under = findings.under(timing.runtime, str(timing.hardware))
         winners = [evidence.label(arch) for arch in under.winners]
         verdict = f"tie: {listing(winners)}" if len(winners) > 1 else "".join(winners) or "none"

@@ -1,0 +1,74 @@
+"""The essay is told only of a study that bears it out. nbval pins its numbers."""
+
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+from helpers import ROOT
+
+from cnnvit.analysis.collect import collect
+from cnnvit.analysis.findings import Findings
+from cnnvit.analysis.story import untrue
+from cnnvit.errors import Refusal
+from cnnvit.records.store import Store
+from cnnvit.report.sections import essay
+from cnnvit.study.load import load_study
+
+STUDY = "paper-short"
+
+
+@pytest.fixture(scope="module")
+def evidence(tmp_path_factory):
+    (found,) = collect(load_study(STUDY), Store(tmp_path_factory.mktemp("runs")))
+    return found
+
+
+def with_cnn_scores(evidence, key, taken_from):
+    """As if each CNN run had scored in `key` what the runs of (arch, key) did."""
+    arch, source = taken_from
+    runs = [
+        replace(run, scores=run.scores | {key: other.scores[source]})
+        for run, other in zip(evidence.records["cnn"], evidence.records[arch], strict=True)
+    ]
+    return Findings(replace(evidence, records=evidence.records | {"cnn": runs}))
+
+
+CLEAN, NOISE = ("base", "test", "clean"), ("base", "test", "noise")
+ADAPTED, CONTROL = ("bn-adapted", "test", "noise"), ("bn-control", "test", "noise")
+
+
+@pytest.mark.parametrize(
+    ("key", "taken_from", "premise"),
+    [
+        (CLEAN, ("vit", CLEAN), "the CNN leads on clean images"),
+        (NOISE, ("vit", NOISE), "the ViT leads under noise"),
+        (ADAPTED, ("cnn", CONTROL), "noisy BatchNorm statistics help the CNN"),
+    ],
+)
+def test_a_claim_that_the_records_deny_is_refused(evidence, key, taken_from, premise):
+    denied = with_cnn_scores(evidence, key, taken_from)
+    assert untrue(denied) == [premise]
+    with pytest.raises(Refusal, match=premise):
+        list(essay.question(denied))
+
+
+def test_other_models_get_no_essay(study, store):
+    assert untrue(Findings(*collect(study, store)))
+
+
+def test_its_figures_are_those_of_the_csv_files(evidence):
+    findings, folder = Findings(evidence), ROOT / "reports" / STUDY
+    results = pd.read_csv(folder / "results.csv").query("split == 'test'")
+    mean = results.groupby(["arch", "variant", "condition", "metric"])["value"].mean()
+    clean, noisy = (mean["cnn", "base", condition, "top1"] for condition in ("clean", "noise"))
+    regained = (mean["cnn", "bn-adapted", "noise", "top1"] - noisy) / (clean - noisy)
+    assert f"wins back {regained:.0%} of" in next(essay.batch_norm(findings)).text
+    lost = mean["cnn", "base", "noise", "classes_at_zero"]
+    assert f"CNN never gets {lost:.0f} of" in next(essay.collapse(findings)).text
+
+    timings = pd.read_csv(folder / "timing.csv")
+    latency = timings.pivot_table("p50_ms", ["hardware", "runtime"], "arch")
+    ratio = latency["vit"] / latency["cnn"]
+    assert (
+        f"from {ratio.min():.1f} to {ratio.max():.1f} times" in next(essay.runtime(findings)).text
+    )
