@@ -130,3 +130,22 @@ def test_trials_are_published_during_the_search_and_no_record_twice(
             == 1
         )
         assert len(list(tmp_path.glob(f"reports/{name}/records/*/complete.json"))) == count
+
+
+def test_a_published_search_goes_on_elsewhere_with_its_leaders_weights(
+    searched, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    study = variant(tmp_path, SEARCH + "publish_weights: true")
+    here, there = (
+        Store(shutil.copytree(searched[1].folder, tmp_path / "runs")),
+        Store(tmp_path / "b"),
+    )
+    trials = here.trials(study)
+    shutil.move(here.own(trials[2]).folder, tmp_path / "unfinished")
+    assert main(["report", str(study.path), "--publish", "--runs", "runs"]) == 1
+    assert [(there.find(t) / files.WEIGHTS).exists() for t in trials] == [False, True, False, True]
+    shutil.move(tmp_path / "unfinished", there.own(trials[2]).folder)
+    plan = Plan(study, find_datasets(study, []), there, False)
+    assert [job.title for job in plan.to_train()] == ["cnn seed 29", "vit seed 29"]
+    assert all((there.find(job) / files.WEIGHTS).exists() for job in plan.jobs[::2])

@@ -77,10 +77,11 @@ def _publish_records(study: Study, store: Store, folder: Path) -> None:
     runs = [] if store.is_searching(study) else store.jobs(study)
     datasets = list(dict.fromkeys(job.dataset for job in (*trials, *runs)))
     check_publishable(study, datasets)
+    leaders = store.leaders(trials)  # one of them may win, and must then be evaluated
     for name, job in {job.spec.folder_name: job for job in (*trials, *runs)}.items():
         if (run := store.find(job)).is_complete:
             verify(run, job.spec)
-            to, weights = folder / name, study.publish_weights and not job.trial
+            to, weights = folder / name, study.publish_weights and (not job.trial or job in leaders)
             others = folder.parents[1].glob(f"*/records/{name}")
             if run.folder != to and (
                 to.exists() or not any(holds(o, run, weights) for o in others)

@@ -3,6 +3,7 @@
 import filecmp
 import shutil
 import tempfile
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -87,16 +88,25 @@ class Store:
         ]
 
     def winner(self, study: Study, arch: str, dataset: DataName) -> Job:
-        """The trial with the best validation top-1. A tie keeps the earlier one."""
-        runs = [(trial, self.find(trial)) for trial in plan_trials(study, arch, dataset)]
-        if left := [trial.title for trial, run in runs if not run.is_complete]:
+        trials = plan_trials(study, arch, dataset)
+        if left := [trial.title for trial in trials if not self.find(trial).is_complete]:
             raise Refusal(
                 f"{study.name}'s search has not ended: it lacks {', '.join(left)}. "
                 "`cnnvit run` goes on with it."
             )
-        for trial, run in runs:
-            verify(run, trial.spec)
-        return max(runs, key=lambda pair: pair[1].history()["val_top1"].max())[0]
+        return self.leaders(trials)[0]
+
+    def leaders(self, trials: list[Job]) -> list[Job]:
+        """For each model and data set, the finished trial with the best validation top-1.
+
+        A tie keeps the earlier one.
+        """
+        scores: dict[tuple[str, DataName], list[tuple[float, Job]]] = defaultdict(list)
+        for trial in trials:
+            if (run := self.find(trial)).is_complete:
+                verify(run, trial.spec)
+                scores[trial.arch, trial.dataset].append((run.history()["val_top1"].max(), trial))
+        return [max(own, key=lambda pair: pair[0])[1] for own in scores.values()]
 
     def is_searching(self, study: Study) -> bool:
         return not all(self.find(trial).is_complete for trial in self.trials(study))
