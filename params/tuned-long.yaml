@@ -1,8 +1,10 @@
+# `tuned` for 50 epochs, with a matched ViT that has a convolutional stem: 9 runs. It aims at the best
+# results we found within 1.1M parameters and 70M MACs: 72.29% (DIA-ResNet-20) and 70.46% (CCT-4).
+# It has not been run, and its recipe is not tuned for this length. It needs a GPU, or about a day
+# on 2 CPU cores with bf16.
 extends: tuned
 title: A CNN against two ViTs, trained longer
 search: null
 models:
-  cnn: {recipe: {lr: 6e-3}}
-  vit: {recipe: &vit {lr: 6e-3}}
-  stem-vit: {model: vit, label: Stem ViT, recipe: *vit, args: {stem: [16, 40, 96], depth: 6, mlp_width: 312, dropout: 0}}
-recipe: {epochs: 50, batch_size: 256, crop_padding: 4}
+  stem-vit: {model: vit, label: Stem ViT, args: {stem: [16, 40, 96], depth: 6, mlp_width: 312, dropout: 0}}
+recipe: {epochs: 50, weight_decay: 0.1, crop_padding: 4}

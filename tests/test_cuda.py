@@ -13,11 +13,18 @@ from cnnvit.deploy import eager
 from cnnvit.records import run as files
 from cnnvit.records.store import Store
 from cnnvit.study.recipe import Recipe
-from cnnvit.training import fast, loop, replay
+from cnnvit.training import fast, loop
 from cnnvit.training.device import Machine
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 CARD = torch.device("cuda:0")
+REPLAYING = Machine(CARD, "fp32", compiled=True)
+
+
+@pytest.fixture(autouse=True)
+def _without_the_compiler(monkeypatch):
+    """It would take a minute a model, and round differently."""
+    monkeypatch.setattr(torch, "compile", lambda model, **_: model)
 
 
 def losses(model, recipe, machine):
@@ -33,25 +40,24 @@ def losses(model, recipe, machine):
 
 @pytest.mark.parametrize("optimiser", ["adamw", "muon"])
 @pytest.mark.parametrize("arch", ["cnn", "vit"])
-def test_replayed_steps_are_the_plain_ones(study, arch, optimiser, monkeypatch):
+def test_replayed_steps_are_the_plain_ones(study, arch, optimiser):
     recipe = Recipe(epochs=4, image_size=8, batch_size=16, lr=0.01, optimiser=optimiser)
-    recipe = recipe.model_copy(update={"deterministic": True, "cutmix_share": 0.5})
+    recipe = recipe.model_copy(update={"deterministic": True})
     torch.manual_seed(0)
     model = cnnvit.build_model(arch, 3, image_size=8, **study.models[arch].args)
-    ours, replays = losses(model, recipe, Machine(CARD, "fp32"))
-    monkeypatch.setattr(loop, "may_replay", lambda *_: False)
+    ours, replays = losses(model, recipe, REPLAYING)
     plain, none = losses(model, recipe, Machine(CARD, "fp32"))
     assert (replays, none) == (20, 0)
     assert ours == pytest.approx(plain, abs=1e-4)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(("precision", "compiled"), [("bf16", True), ("fp16", False)])
 @pytest.mark.parametrize("optimiser", ["adamw", "muon"])
 @pytest.mark.parametrize("place", [0, 2], ids=["cnn", "vit"])
-def test_an_interrupted_run_is_the_same_run(tmp_path, place, optimiser, precision):
+def test_an_interrupted_run_is_the_same_run(tmp_path, place, optimiser, precision, compiled):
     study = variant(tmp_path, f"recipe: {{deterministic: true, optimiser: {optimiser}}}")
-    whole, broken, machine = Store(tmp_path / "a"), Store(tmp_path / "b"), Machine(CARD, precision)
-    job = whole.jobs(study)[place]
+    whole, broken = Store(tmp_path / "a"), Store(tmp_path / "b")
+    job, machine = whole.jobs(study)[place], Machine(CARD, precision, compiled)
     expected = train(job, whole, machine)
     interrupt(job, broken, machine, 1)
     assert train(job, broken, machine).checked(files.WEIGHTS) == expected.checked(files.WEIGHTS)
@@ -63,19 +69,18 @@ class Waits(nn.Module):
         return x * x.detach().abs().max().item()
 
 
-def test_a_step_that_waits_for_the_card_is_not_replayed(monkeypatch):
+def test_a_step_that_waits_for_the_card_is_not_replayed():
     model = nn.Sequential(nn.Flatten(), nn.Linear(192, 3), Waits())
     recipe, machine = Recipe(epochs=4, image_size=8, batch_size=16), Machine(CARD, "fp32")
     plain, _ = losses(model, recipe, machine)
-    monkeypatch.setattr(replay, "KNOWN_LAYERS", "")
-    assert losses(model, recipe, machine) == (pytest.approx(plain, abs=1e-4), 0)
+    assert losses(model, recipe, REPLAYING) == (pytest.approx(plain, abs=1e-4), 0)
 
 
 @pytest.mark.parametrize("name", ["efficientnet_b0", "shufflenet_v2_x1_0"])
 def test_library_models_are_replayed(name):
     model = cnnvit.build_model(f"torchvision:{name}", 3, image_size=8)
     found, replays = losses(
-        model, Recipe(epochs=4, image_size=8, batch_size=32), Machine(CARD, "bf16")
+        model, Recipe(epochs=4, image_size=8, batch_size=32), Machine(CARD, "bf16", True)
     )
     assert replays == 12 and found[-2] != found[0]
 
@@ -85,7 +90,7 @@ def test_fused_attention_and_a_timed_graph_give_the_models_logits():
     model, x = cnnvit.build_model("vit", 10).to(CARD).eval(), torch.randn(4, 3, 32, 32)
     for block in model.blocks:  # at its initial size, attention is nearly uniform
         block.attention.query.weight.data *= 30
-    expected, machine = model(x.to(CARD)).detach(), Machine(CARD, "bf16")
+    expected, machine = model(x.to(CARD)).detach(), Machine(CARD, "bf16", True)
     for runtime in (eager.eager, eager.graphed):
         logits = runtime(model, machine)(x.numpy()).float()
         torch.testing.assert_close(logits, expected, atol=0.02, rtol=0)

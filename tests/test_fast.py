@@ -16,7 +16,7 @@ from cnnvit import build_model, count_macs
 from cnnvit.data.augment import channel_statistics, crop_and_flip, draw_views, normalise
 from cnnvit.study.recipe import Recipe
 from cnnvit.training.device import Machine
-from cnnvit.training.fast import accelerated, place, word_dropout
+from cnnvit.training.fast import accelerated, fused_attention, place, word_dropout
 from cnnvit.training.wide_norm import wide_batch_norm
 
 CPU = torch.device("cpu")
@@ -56,6 +56,15 @@ def test_outputs_gradients_and_statistics_are_the_plain_models(arch, precision):
         assert error(ours, truth) <= 1.5 * error(theirs, truth) + floor
     for ours, theirs in zip(fast.buffers(), exact.buffers(), strict=True):
         assert error(ours.double(), theirs.double()) < (0.02 if precision == "bf16" else 1e-5)
+
+
+def test_the_gpus_attention_is_the_plain_one():
+    torch.manual_seed(0)
+    module = build_model("vit", 10).blocks[0].attention.double()
+    for parameter in module.parameters():  # at its initial size, attention is nearly uniform
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    x = torch.randn(2, 7, module.query.in_features, dtype=torch.float64)
+    torch.testing.assert_close(fused_attention(module, x), module(x))
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 1, 1), (3, 24, 7, 4), (1, 4, 3, 3)])

@@ -48,9 +48,6 @@ class Tuning(Frozen):
     flip: bool = True
     resized_crop: ResizedCrop | None = None
     jitter: Jitter | None = None
-    cutmix_share: Fraction = Field(default=0, exclude_if=lambda share: not share)
-    mixup_share: Fraction = Field(default=0, exclude_if=lambda share: not share)
-    erasing_share: Fraction = Field(default=0, exclude_if=lambda share: not share)
 
     @property
     def given(self) -> dict[str, Any]:

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cnnvit.models.vit import Attention
-from cnnvit.training.device import HALF, Machine
+from cnnvit.training.device import Machine
+from cnnvit.training.replay import may_replay
 from cnnvit.training.wide_norm import NARROW_CHANNELS, wide_batch_norm
 
 MASK_LEVELS = 2**16
@@ -80,7 +81,7 @@ def _linear_module(module: nn.Linear, x: Tensor) -> Tensor:
 
 def _faster(module: nn.Module, machine: Machine) -> Callable[[Tensor], Tensor] | None:
     """Exact types only: a subclass may compute something else."""
-    if type(module) is Attention and machine.device.type == "cuda" and machine.precision in HALF:
+    if type(module) is Attention and may_replay(machine) and machine.precision == "bf16":
         return partial(fused_attention, module)
     if machine.device.type != "cpu" or machine.compiled:  # a compiler has ways of its own
         return None
@@ -98,7 +99,6 @@ def _faster(module: nn.Module, machine: Machine) -> Callable[[Tensor], Tensor] |
 
 @contextmanager
 def accelerated(model: nn.Module, machine: Machine) -> Iterator[None]:
-    """Each only on the kind of device where it was measured."""
     swaps = {module: forward for module in model.modules() if (forward := _faster(module, machine))}
     for module, forward in swaps.items():
         module.forward = forward

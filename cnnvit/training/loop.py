@@ -18,7 +18,6 @@ from torch.nn.functional import cross_entropy
 
 from cnnvit.data.augment import channel_statistics, crop_and_flip, draw_views, normalise
 from cnnvit.data.distort import distort, draw_distortions
-from cnnvit.data.mix import draw_mixes, mix, mixed_targets
 from cnnvit.errors import Refusal
 from cnnvit.metrics import macro_f1
 from cnnvit.study.recipe import Recipe
@@ -56,7 +55,8 @@ def seed_epoch(seed: int, epoch: int) -> None:
 def start(model: nn.Module, recipe: Recipe, machine: Machine) -> State:
     settings: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
     settings["fused"] = machine.device.type != "mps"
-    if may_replay(place(model, machine), machine):  # a graph reads the rate from the card
+    place(model, machine)
+    if may_replay(machine):  # a graph reads the rate from the card
         settings |= {"lr": torch.tensor(recipe.lr, device=machine.device), "capturable": True}
     if recipe.optimiser == "muon":
         dtype = torch.bfloat16 if machine.precision == "bf16" else machine.dtype
@@ -87,12 +87,10 @@ def _updater(state: State, recipe: Recipe, machine: Machine) -> Step:
     model, optimiser, scaler = state.model, state.optimiser, state.scaler
     compiled = torch.compile(model, dynamic=False) if machine.compiled else model
 
-    def update(images: Tensor, targets: Tensor) -> Tensor:
+    def update(images: Tensor, labels: Tensor) -> Tensor:
         forward = compiled if len(images) == recipe.batch_size else model  # one compilation
         with machine.autocast():
-            logits = forward(images)
-            targets = mixed_targets(targets, logits.shape[1])
-            loss = cross_entropy(logits, targets, label_smoothing=recipe.label_smoothing)
+            loss = cross_entropy(forward(images), labels, label_smoothing=recipe.label_smoothing)
         scaler.scale(loss).backward()
         scaler.unscale_(optimiser)
         nn.utils.clip_grad_norm_(model.parameters(), recipe.clip_norm)
@@ -109,12 +107,11 @@ def _batches(train: Examples, recipe: Recipe, machine: Machine, first_step: int)
     (images, labels), device = train, machine.device
     count, statistics = len(labels), channel_statistics(recipe, device, machine.dtype)
     drawn = [torch.randperm(count), draw_views(count, recipe)]
-    drawn += [draw(count, recipe).to(machine.dtype) for draw in (draw_distortions, draw_mixes)]
+    drawn.append(draw_distortions(count, recipe).to(machine.dtype))
     parts = [each.to(device).split(batch_sizes(count, recipe.batch_size)) for each in drawn]
-    for step, (rows, view, distortion, mixes) in enumerate(zip(*parts, strict=True), first_step):
+    for step, (rows, view, distortion) in enumerate(zip(*parts, strict=True), first_step):
         x = crop_and_flip(images[rows], view, recipe.crop_padding)
-        x = normalise(distort(x, distortion, recipe, step), statistics)
-        yield mix(x, labels[rows], mixes, recipe)
+        yield normalise(distort(x, distortion, recipe, step), statistics), labels[rows]
 
 
 def _set_rate(optimiser: torch.optim.Optimizer, lr: float) -> None:
@@ -142,7 +139,7 @@ def fit(
     update, replay = _updater(state, recipe, machine), None
 
     with accelerated(model, machine), repeatable(recipe.deterministic):
-        if may_replay(model, machine):
+        if may_replay(machine):
             few = train[0], train[1][: sizes[0] + sizes[-1] * (sizes[-1] != sizes[0])]
             replay = replayed(
                 update, list(_batches(few, recipe, machine, 0)), model, state.optimiser
@@ -153,9 +150,9 @@ def fit(
                 seed_epoch(seed, epoch)
                 loss_sum = torch.zeros((), device=machine.device, dtype=machine.dtype)
                 model.train()
-                for images, targets in _batches(train, recipe, machine, step):
+                for images, labels in _batches(train, recipe, machine, step):
                     _set_rate(state.optimiser, lr := learning_rate(step, steps, recipe))
-                    loss_sum += (replay or update)(images, targets) * len(images)
+                    loss_sum += (replay or update)(images, labels) * len(images)
                     step += 1
                     if step % len(sizes):
                         yield step, False

@@ -9,17 +9,14 @@ from torch import Tensor, nn
 from cnnvit.training.device import Machine
 
 Batch = tuple[Tensor, Tensor]
-Step = Callable[[Tensor, Tensor], Tensor]  # images and targets -> the loss, after one update
-KNOWN_LAYERS = ("torch.", "torchvision.", "cnnvit.")
+Step = Callable[[Tensor, Tensor], Tensor]  # images and labels -> the loss, after one update
 REHEARSALS = 2
 
 
-def may_replay(model: nn.Module, machine: Machine) -> bool:
-    """A graph repeats what Python did once. So other people's layers, which may draw or count in
-    Python, are captured only on request. A loss scaler decides in Python too."""
-    known = all(type(module).__module__.startswith(KNOWN_LAYERS) for module in model.modules())
-    on_card = machine.device.type == "cuda" and machine.precision != "fp16"
-    return on_card and (known or machine.compiled)
+def may_replay(machine: Machine) -> bool:
+    """Only on request, as a graph repeats what Python did once, and a layer may draw or count in
+    Python. A loss scaler decides in Python too."""
+    return machine.compiled and machine.device.type == "cuda" and machine.precision != "fp16"
 
 
 def replayed(
@@ -39,19 +36,19 @@ def replayed(
     optimiser.zero_grad()
 
     graphs, pool = {}, torch.cuda.graph_pool_handle()
-    for images, targets in batches if capturable else ():
+    for images, labels in batches if capturable else ():
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool=pool, stream=stream):
-            graphs[len(images)] = graph, images, targets, step(images, targets)
+            graphs[len(images)] = graph, images, labels, step(images, labels)
 
     model.load_state_dict(weights)
     for key, state in optimiser.state.items():
         for name, value in state.items():  # in place, as the graphs hold their addresses
             value.copy_(moments[key][name]) if key in moments else value.zero_()
 
-    def replay(new_images: Tensor, new_targets: Tensor) -> Tensor:
-        graph, images, targets, loss = graphs[len(new_images)]
+    def replay(new_images: Tensor, new_labels: Tensor) -> Tensor:
+        graph, images, labels, loss = graphs[len(new_images)]
         images.copy_(new_images)
-        targets.copy_(new_targets)
+        labels.copy_(new_labels)
         graph.replay()
         return loss
 
