@@ -58,6 +58,25 @@ def test_outputs_gradients_and_statistics_are_the_plain_models(arch, precision):
         assert error(ours.double(), theirs.double()) < (0.02 if precision == "bf16" else 1e-5)
 
 
+@pytest.mark.parametrize("channels", [1, 4, 6, 12, 16, 24])
+@pytest.mark.parametrize("options", [{"stride": 2}, {"stride": (1, 3), "groups": 2}])
+def test_narrow_strided_shortcuts_get_the_right_gradient(channels, options):
+    """oneDNN's own gets it wrong on two threads, and crashes on one."""
+    torch.manual_seed(0)
+    machine, inputs = Machine(CPU, "fp32"), channels * options.get("groups", 1)
+    exact, x = nn.Conv2d(inputs, 2 * inputs, 1, **options).double(), torch.randn(64, inputs, 16, 16)
+    exact(x.double()).square().mean().backward()
+    ours, threads = place(copy.deepcopy(exact), machine), torch.get_num_threads()
+    ours.zero_grad()
+    torch.set_num_threads(2)
+    try:
+        with accelerated(ours, machine):
+            ours(x.contiguous(memory_format=torch.channels_last)).square().mean().backward()
+    finally:
+        torch.set_num_threads(threads)
+    assert error(ours.weight.grad.double(), exact.weight.grad) < 1e-5
+
+
 def test_the_gpus_attention_is_the_plain_one():
     torch.manual_seed(0)
     module = build_model("vit", 10).blocks[0].attention.double()

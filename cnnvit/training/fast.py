@@ -22,6 +22,7 @@ from cnnvit.training.replay import may_replay
 from cnnvit.training.wide_norm import NARROW_CHANNELS, wide_batch_norm
 
 MASK_LEVELS = 2**16
+VECTOR_CHANNELS = 16  # with AVX-512; 8 with AVX2
 
 
 def word_dropout(module: nn.Dropout, x: Tensor) -> Tensor:
@@ -75,6 +76,26 @@ def fused_attention(module: Attention, x: Tensor) -> Tensor:
     return module.out(functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
 
 
+def subsampled_conv(module: nn.Conv2d, x: Tensor) -> Tensor:
+    """A strided 1x1 convolution that skips pixels first.
+
+    With channels last and less than a vector of them, oneDNN's own writes past its buffer, and so
+    crashes or gives a wrong gradient (github.com/uxlfoundation/oneDNN/issues/6035).
+    """
+    kept = x[..., :: module.stride[0], :: module.stride[1]]
+    return functional.conv2d(kept, module.weight, module.bias, groups=module.groups)
+
+
+def _overruns(module: nn.Module) -> bool:
+    return (
+        type(module) is nn.Conv2d
+        and module.kernel_size == (1, 1)
+        and module.padding in ((0, 0), "valid")
+        and module.stride != (1, 1)
+        and module.in_channels // module.groups < VECTOR_CHANNELS
+    )
+
+
 def _linear_module(module: nn.Linear, x: Tensor) -> Tensor:
     return conv_linear(x, module.weight, module.bias)
 
@@ -83,6 +104,8 @@ def _faster(module: nn.Module, machine: Machine) -> Callable[[Tensor], Tensor] |
     """Exact types only: a subclass may compute something else."""
     if type(module) is Attention and may_replay(machine) and machine.precision == "bf16":
         return partial(fused_attention, module)
+    if machine.device.type == "cpu" and _overruns(module):
+        return partial(subsampled_conv, module)
     if machine.device.type != "cpu" or machine.compiled:  # a compiler has ways of its own
         return None
     as_conv = machine.precision == "fp32" and torch.backends.mkl.is_available()
