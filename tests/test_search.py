@@ -82,6 +82,14 @@ def test_validation_accuracy_alone_picks_the_winner(searched, tmp_path):
     assert [job.spec.recipe.lr for job in store.jobs(study)] == [1e-7, 1e-7, 1e-2, 1e-2]
 
 
+def test_an_unfinished_search_names_every_models_missing_trials(searched, tmp_path):
+    study, store = searched[0], Store(shutil.copytree(searched[1].folder, tmp_path / "runs"))
+    for trial in store.trials(study)[::3]:
+        shutil.rmtree(store.own(trial).folder)
+    with pytest.raises(Refusal, match=r"lacks cnn trial 1, vit trial 2\."):
+        store.jobs(study)
+
+
 def test_a_run_trains_the_missing_trial_and_then_the_winners_seeds(searched, tmp_path, monkeypatch):
     study, store = searched[0], Store(shutil.copytree(searched[1].folder, tmp_path / "runs"))
     for job in (store.jobs(study)[3], store.trials(study)[0]):

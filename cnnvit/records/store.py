@@ -88,13 +88,15 @@ class Store:
         ]
 
     def winner(self, study: Study, arch: str, dataset: DataName) -> Job:
-        trials = plan_trials(study, arch, dataset)
+        return self._winners(study, plan_trials(study, arch, dataset))[0]
+
+    def _winners(self, study: Study, trials: list[Job]) -> list[Job]:
         if left := [trial.title for trial in trials if not self.find(trial).is_complete]:
             raise Refusal(
                 f"{study.name}'s search has not ended: it lacks {', '.join(left)}. "
                 "`cnnvit run` goes on with it."
             )
-        return self.leaders(trials)[0]
+        return self.leaders(trials)
 
     def leaders(self, trials: list[Job]) -> list[Job]:
         """For each model and data set, the finished trial with the best validation top-1.
@@ -116,7 +118,7 @@ class Store:
         datasets = datasets or self._datasets(study)
         if not study.search:
             return plan_jobs(study, datasets)
-        winners = [self.winner(study, arch, data) for data in datasets for arch in study.models]
+        winners = self._winners(study, self.trials(study, datasets))
         return [winner.with_seed(seed) for winner in winners for seed in study.seeds]
 
 
