@@ -6,8 +6,8 @@ search: null
 models:
   cnn: null
   vit: null
-  cnn-60k: {model: cnn, label: CNN 60k, tier: 60k, recipe: &cnn {lr: 6e-3, weight_decay: 0.1}, args: {widths: [6, 12, 24, 48]}}
-  vit-60k: {model: vit, label: ViT 60k, tier: 60k, recipe: &vit {lr: 6e-3, weight_decay: 0.1}, args: {width: 48, depth: 2, mlp_width: 177, dropout: 0}}
+  cnn-60k: {model: cnn, label: CNN 60k, tier: 60k, recipe: &cnn {weight_decay: 0.3}, args: {widths: [6, 12, 24, 48]}}
+  vit-60k: {model: vit, label: ViT 60k, tier: 60k, recipe: &vit {lr: 3e-3, weight_decay: 0.1}, args: {width: 48, depth: 2, mlp_width: 177, dropout: 0}}
   cnn-250k: {model: cnn, label: CNN 250k, tier: 250k, recipe: *cnn, args: {widths: [12, 24, 48, 96]}}
   vit-250k: {model: vit, label: ViT 250k, tier: 250k, recipe: *vit, args: {width: 64, depth: 4, mlp_width: 317, dropout: 0}}
   cnn-1m: {model: cnn, label: CNN 1M, tier: 1M, recipe: *cnn}

@@ -4,7 +4,7 @@ extends: paper
 title: A CNN against a ViT, tuned equally
 baseline: paper
 models:
-  vit: {args: {dropout: 0}}
+  vit: {args: {dropout: 0}, recipe: {lr: 3e-3}}
 recipe:
   epochs: 10
   optimiser: muon
