@@ -6,5 +6,5 @@ extends: tuned
 title: A CNN against two ViTs, trained longer
 search: null
 models:
-  stem-vit: {model: vit, label: Stem ViT, args: {stem: [16, 40, 96], depth: 6, mlp_width: 312, dropout: 0}}
+  stem-vit: {model: vit, label: Stem ViT, recipe: {lr: 3e-3}, args: {stem: [16, 40, 96], depth: 6, mlp_width: 312, dropout: 0}}
 recipe: {epochs: 50, weight_decay: 0.1, crop_padding: 4}

@@ -10,6 +10,7 @@ import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -86,7 +87,7 @@ def subsampled_conv(module: nn.Conv2d, x: Tensor) -> Tensor:
     return functional.conv2d(kept, module.weight, module.bias, groups=module.groups)
 
 
-def _overruns(module: nn.Module) -> bool:
+def _overruns(module: nn.Module) -> TypeGuard[nn.Conv2d]:
     return (
         type(module) is nn.Conv2d
         and module.kernel_size == (1, 1)
