@@ -1,5 +1,5 @@
 # Matched pairs at three sizes under `tuned`'s recipe: 18 runs, of which the largest six are `tuned`'s.
-# It has not been run, and its rates are the first of `tuned`'s trials until that search has ended.
+# Each model has the recipe that won `tuned`'s search. The twelve smaller runs have not been run.
 extends: tuned
 title: A CNN against a ViT at three budgets
 search: null
