@@ -124,7 +124,8 @@ def test_against_a_baseline_compute_is_drawn_and_a_swap_reverses_the_findings(tm
     (before,) = collect(variant(tmp_path, PUBLISHED, "before"), trained)
     swapped = recast(before, {"cnn": "vit", "vit": "cnn"})
     swapped = replace(swapped, study=swapped.study.model_copy(update={"path": TINY}))
-    made = named(blocks(swapped, lambda findings: baseline.against(findings, Findings(before))))
+    paper = (before.study, Findings(before))
+    made = named(blocks(swapped, lambda findings: baseline.against(findings, *paper)))
     flops, seconds = (axis.lines for axis in made[Plot, "compute"].figure.axes)
     runs = before.records["vit"]
     examples = before.data.counts["train"] * np.arange(1, 4)
@@ -132,19 +133,29 @@ def test_against_a_baseline_compute_is_drawn_and_a_swap_reverses_the_findings(tm
     clock = np.mean([run.history["train_seconds"].sum() for run in runs])
     assert seconds[1].get_xydata()[0] == pytest.approx([clock, 100 * before.scores("vit").mean()])
 
-    same = named(blocks(before, lambda findings: baseline.survival(findings, findings)))
+    same = named(blocks(before, lambda findings: baseline.survival(findings, *paper)))
     opposite = {"survives": "is reversed", "is reversed": "survives", "is a tie": "is a tie"}
     fates = [tables[Table, "survival"].data["The order"].tolist() for tables in (same, made)]
     assert [opposite[fate] for fate in fates[0]] == fates[1] != fates[0]
 
 
-def test_a_baseline_without_runs_is_left_out_with_a_note(tmp_path, trained, monkeypatch):
-    variant(tmp_path, "seeds: [5]", "other")
+@pytest.mark.parametrize("data", ["", "data: cifar10"])
+def test_a_baseline_without_runs_still_lends_its_claims_on_the_same_data(
+    tmp_path, trained, monkeypatch, data
+):
+    variant(tmp_path, f"seeds: [5]\n{data}{PUBLISHED}", "other")
     study, shown = variant(tmp_path, "baseline: other.yaml"), []
     monkeypatch.setattr(reporting, "show_blocks", lambda made, *_: shown.extend(made))
     parameters = read_parameters(study=str(study.path), runs=str(trained.folder))
     reporting.open_report(parameters).show_against(baseline.against)
-    assert "The baseline, other, is left out" in text(shown)
+    made = named(shown)
+    assert "The runs of other are left out" in text(shown)
+    assert made[Table, "compute"].data["Study"].tolist() == [study.name] * 2
+    if data:
+        assert (Table, "survival") not in made
+    else:
+        columns = made[Table, "survival"].data.columns.tolist()
+        assert columns == ["Figure", "Published", "In this study", "The order"]
 
 
 def test_each_tier_has_its_own_budget(tmp_path):

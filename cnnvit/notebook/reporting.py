@@ -15,8 +15,10 @@ from cnnvit.notebook.showing import show_blocks
 from cnnvit.records.store import Store
 from cnnvit.report.blocks import Block, Prose
 from cnnvit.study.load import load_study
+from cnnvit.study.schema import Study
 
 Section = Callable[[Findings], Iterator[Block]]
+Comparison = Callable[[Findings, Study, Findings | None], Iterator[Block]]
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,8 @@ class Report:
                 suffix, blocks = "-" + re.sub(r"[^\w-]+", "-", name), _headed(name, blocks)
             show_blocks(blocks, self.out, suffix)
 
-    def show_against(self, section: Callable[[Findings, Findings], Iterator[Block]]) -> None:
-        """A section about the study and its baseline. Without that one's runs, it says so."""
+    def show_against(self, section: Comparison) -> None:
+        """A section about the study, its baseline, and that one's findings if it has any here."""
         if not (path := self.findings[0].evidence.study.baseline):
             return
         baseline, found = load_study(path), {}
@@ -42,14 +44,8 @@ class Report:
 
         def paired(findings: Findings) -> Iterator[Block]:
             other = found.get(findings.evidence.dataset.digest)
-            if other and _same_test_images(findings, other):
-                yield from section(findings, other)
-            else:
-                yield Prose(
-                    f"The baseline, {baseline.name}, is left out: it has no complete results on "
-                    "these test images. `cnnvit run` it on the same data and split.",
-                    "note",
-                )
+            same = other and _same_test_images(findings, other)
+            return section(findings, baseline, other if same else None)
 
         self.show(paired)
 

@@ -14,15 +14,26 @@ from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.scaling import against_cost
 from cnnvit.report.sections.reproduction import ours, published, subject
 from cnnvit.report.words import MEASURES, listing
+from cnnvit.study.datasets import is_other_data
+from cnnvit.study.schema import Study
 
 COSTS = {"tflops": "Training TFLOPs", "seconds": "Training seconds"}
 FATES = {1: "survives", 0: "is a tie", -1: "is reversed"}
 
 
-def against(findings: Findings, baseline: Findings) -> Iterator[Block]:
-    yield Prose(f"How does it compare with {baseline.evidence.study.name}?", "question")
+def against(findings: Findings, study: Study, baseline: Findings | None) -> Iterator[Block]:
+    """`study` is the baseline. Its published claims can be tested without its runs."""
+    yield Prose(f"How does it compare with {study.name}?", "question")
+    if not baseline:
+        yield Prose(
+            f"The runs of {study.name} are left out: it has no complete results on these test "
+            "images. `cnnvit run` it on the same data and split.",
+            "note",
+        )
     yield from compute(findings, baseline)
-    yield from survival(findings, baseline)
+    same_data = baseline or study.data == findings.evidence.study.data
+    if same_data and not is_other_data(study, [findings.evidence.dataset]):
+        yield from survival(findings, study, baseline)
 
 
 def _curve(runs: list[Record]) -> pd.DataFrame:
@@ -31,22 +42,28 @@ def _curve(runs: list[Record]) -> pd.DataFrame:
     return pd.concat(each).groupby(level=0).mean().head(min(map(len, each)))
 
 
-def compute(findings: Findings, baseline: Findings) -> Iterator[Block]:
-    evidence, other = findings.evidence, baseline.evidence
-    how = common_setting([*evidence.all_records, *other.all_records])
-    costs = {key: title for key, title in COSTS.items() if how or key != "seconds"}
-    clean = MEASURES["clean"]
+def _gains(findings: Findings, baseline: Findings, timed: bool) -> Iterator[Block]:
+    evidence, other, clean = findings.evidence, baseline.evidence, MEASURES["clean"]
     for arch in (arch for arch in evidence.archs if arch in other.records):
         gain = difference(findings.sample("clean", arch), baseline.sample("clean", arch))
         share = totals(evidence.records[arch]).mean() / totals(other.records[arch]).mean()
-        time = f" and {share['seconds']:.0%} of the time" * bool(how)
+        time = f" and {share['seconds']:.0%} of the time" * timed
         yield Prose(
             f"{evidence.label(arch)} gains {clean.gap(gain)} in {clean.name}, with "
             f"{share['tflops']:.0%} of the FLOPs{time} a run.",
             "item",
         )
+
+
+def compute(findings: Findings, baseline: Findings | None) -> Iterator[Block]:
+    evidence = findings.evidence
+    studies = [evidence, baseline.evidence] if baseline else [evidence]
+    how = common_setting(run for each in studies for run in each.all_records)
+    costs = {key: title for key, title in COSTS.items() if how or key != "seconds"}
+    if baseline:
+        yield from _gains(findings, baseline, bool(how))
     curves, rows = {}, []
-    for each in (evidence, other):
+    for each in studies:
         for arch, runs in each.records.items():
             label = (evidence if arch in evidence.records else each).label(arch)
             top1 = [100 * each.scores(arch, condition=c).mean() for c in ("clean", "noise")]
@@ -54,26 +71,26 @@ def compute(findings: Findings, baseline: Findings) -> Iterator[Block]:
             search = totals(each.trials[arch])["tflops"].sum() if each.trials else None
             rows.append([each.study.name, label, *top1, *totals(runs)[list(costs)].mean(), search])
     timed = f"Seconds are of training steps, the optimiser's work included ({how})."
-    untimed = "Time is left out, as the two were not trained on the same hardware in the same way."
+    untimed = "Time is left out, as the runs were not trained on the same hardware in the same way."
     caption = (
         "Lines are validation top-1 after each epoch, and markers the kept weights on test images; "
         f"means over seeds. FLOPs count the model alone. {timed if how else untimed}"
     )
     yield Plot("compute", caption, against_cost(curves, list(costs.values())))
-    figures = dict.fromkeys([clean.title, MEASURES["noise"].title], ".2f")
+    figures = dict.fromkeys([MEASURES["clean"].title, MEASURES["noise"].title], ".2f")
     figures |= dict.fromkeys([*costs.values(), "Search TFLOPs"], ",.1f")
     table = pd.DataFrame(rows, columns=["Study", "Model", *figures])
     yield Table("compute", "Means for one run; a search is paid once a model.", table, figures)
 
 
-def survival(findings: Findings, baseline: Findings) -> Iterator[Block]:
-    study, name = baseline.evidence.study, findings.evidence.study.name
+def survival(findings: Findings, study: Study, baseline: Findings | None) -> Iterator[Block]:
+    name = findings.evidence.study.name
     claims = tuple(c for c in study.published.claims if c.models[1:]) if study.published else ()
     timed = findings.evidence.timed
     machine = setting(timed).hardware if timed else None
     before, now = (
-        {c.claim: c for c in checks(each, claims) if not c.timing or c.timing.hardware == machine}
-        for each in (baseline, findings)
+        {c.claim: c for c in made if not c.timing or c.timing.hardware == machine}
+        for made in (checks(baseline, claims) if baseline else [], checks(findings, claims))
     )
     fates = {claim: FATES[check.direction] for claim, check in now.items() if check.ours}
     if not fates:
@@ -94,4 +111,5 @@ def survival(findings: Findings, baseline: Findings) -> Iterator[Block]:
         + f" Latency was timed on {machine}."
         * bool(machine)
     )
-    yield Table("survival", caption, pd.DataFrame(rows, columns=header))
+    table = pd.DataFrame(rows, columns=header).dropna(axis="columns", how="all")
+    yield Table("survival", caption, table)
