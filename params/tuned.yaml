@@ -1,7 +1,8 @@
 # `paper`'s two networks with Muon for 10 epochs: two trials each, then the winners on two more
-# seeds. Its 8 runs cost about two and a half hours on 2 CPU cores with bf16.
+# seeds. Its 8 runs cost about two and a half hours on 2 CPU cores with bf16, and evaluation 15 minutes.
 extends: paper
 title: A CNN against a ViT, tuned equally
+note: Each model's learning rate (CNN 0.006, ViT 0.003) won a pilot between those two, outside the search.
 baseline: paper
 models:
   vit: {args: {dropout: 0}, recipe: {lr: 3e-3}}
