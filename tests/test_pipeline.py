@@ -17,6 +17,7 @@ from cnnvit.errors import Refusal
 from cnnvit.lock import locked
 from cnnvit.notebook.parameters import read_parameters
 from cnnvit.pipeline import sharing
+from cnnvit.pipeline.view import summary
 from cnnvit.records import run as files
 from cnnvit.records.files import write_sealed
 from cnnvit.records.formats import Progress
@@ -158,6 +159,20 @@ def test_status_gives_each_state_and_the_time_left(study, store, capsys):
     assert [row.seconds_left for row in rows] == pytest.approx([0, 63, 84, 66])
     assert seconds_left(rows, 2) == pytest.approx(66 + 63)
     assert "0:03:33 of training left, 1 at a time" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("tier", "told"), [("small", "0:02:06 of training left"), ("large", "a run of each tier")]
+)
+def test_a_models_pace_stands_in_only_for_its_own_tier(tmp_path, store, tier, told):
+    study = variant(tmp_path, f"models: {{cnn: {{tier: small}}, vit: {{tier: {tier}}}}}")
+    jobs = store.jobs(study)
+    pace = Progress(step=63, steps=63, seconds_per_step=1)
+    for run in map(store.own, jobs[:2]):
+        write_sealed(run / files.PROGRESS, pace)
+    for run in map(store.own, jobs[2:]):
+        shutil.rmtree(run.folder)
+    assert told in summary(standings(store, jobs), 1)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ def summary(rows: list[Standing], at_once: int) -> str:
     counts = ", ".join(f"{n} {state}" for state, n in Counter(row.state for row in rows).items())
     left = seconds_left(rows, at_once)
     if left is None:
-        return f"{counts}; the time left is known once a run has started"
+        each = " of each tier" * (len(rows[0].job.study.tiers) > 1)
+        return f"{counts}; the time left is known once a run{each} has started"
     return f"{counts}; {clock(left)} of training left, {at_once} at a time" if left else counts
 
 

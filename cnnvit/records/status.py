@@ -15,7 +15,7 @@ class Standing:
     job: Job
     state: str  # done, published, running, interrupted or missing
     share: float
-    seconds_left: float | None  # None until some run of the study has shown its speed
+    seconds_left: float | None  # None until some run of its tier has shown its speed
 
 
 def clock(seconds: float) -> str:
@@ -50,9 +50,10 @@ def _whole(progress: Progress) -> float:
 
 
 def _guess(job: Job, seen: list[tuple[Job, Progress]]) -> float | None:
-    """A run takes as long as the same model's other seeds, or failing that, the other runs."""
+    """A run takes as long as the same model's other seeds, or failing that, its tier's runs."""
+    models = job.study.models
     alike = [p for other, p in seen if (other.arch, other.dataset) == (job.arch, job.dataset)]
-    known = alike or [progress for _, progress in seen]
+    known = alike or [p for other, p in seen if models[other.arch].tier == models[job.arch].tier]
     return sum(map(_whole, known)) / len(known) if known else None
 
 
