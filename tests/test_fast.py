@@ -77,6 +77,15 @@ def test_narrow_strided_shortcuts_get_the_right_gradient(channels, options):
     assert error(ours.weight.grad.double(), exact.weight.grad) < 1e-5
 
 
+@pytest.mark.parametrize("dropout, tokens", [(0, 1), (0.1, 65)])
+def test_the_last_block_computes_the_class_token_alone_unless_it_draws_masks(dropout, tokens):
+    model, seen = build_model("vit", 10, depth=2, dropout=dropout), []
+    model.blocks.register_forward_hook(lambda module, x, y: seen.append(y.shape[1]))
+    with accelerated(model, Machine(CPU, "fp32")):
+        model(torch.zeros(2, 3, 32, 32))
+    assert seen == [tokens]
+
+
 def test_the_gpus_attention_is_the_plain_one():
     torch.manual_seed(0)
     module = build_model("vit", 10).blocks[0].attention.double()

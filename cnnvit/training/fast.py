@@ -1,7 +1,7 @@
 """Faster ways to compute the same layers. The models know nothing of them.
 
-Each replaces one module's `forward` for the length of a `with` block, so weights, their names
-and the MAC count stay as they were. docs/performance.md has what each is worth.
+Each replaces one module's `forward` for the length of a `with` block, so weights and their
+names stay as they were. docs/performance.md has what each is worth.
 """
 
 import ctypes
@@ -17,11 +17,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cnnvit.models.vit import Attention
+from cnnvit.models.vit import Attention, EncoderBlock, ViT
 from cnnvit.training.device import Machine
 from cnnvit.training.replay import may_replay
 from cnnvit.training.wide_norm import NARROW_CHANNELS, wide_batch_norm
 
+Forward = Callable[[Tensor], Tensor]
 MASK_LEVELS = 2**16
 VECTOR_CHANNELS = 16  # with AVX-512; 8 with AVX2
 
@@ -77,6 +78,35 @@ def fused_attention(module: Attention, x: Tensor) -> Tensor:
     return module.out(functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
 
 
+def class_token_block(block: EncoderBlock, x: Tensor) -> Tensor:
+    """A ViT's last block for the one token that its head reads: (batch, 1, width) out."""
+    attention, normed = block.attention, block.attention_norm(x)
+    q, k, v = (
+        tokens.unflatten(-1, (attention.heads, -1)).transpose(1, 2)
+        for tokens in (
+            attention.query(normed[:, :1]),
+            attention.key(normed),
+            attention.value(normed),
+        )
+    )
+    weights = (q @ k.transpose(-2, -1) / math.sqrt(q.shape[-1])).softmax(dim=-1)
+    x = x[:, :1] + attention.out((weights @ v).transpose(1, 2).flatten(2))
+    return x + block.mlp(block.mlp_norm(x))
+
+
+def _class_token_swap(model: nn.Module, machine: Machine) -> dict[nn.Module, Forward]:
+    """Not with dropout, whose later masks would shift and so change the run."""
+    if type(model) is not ViT or machine.device.type != "cpu" or machine.compiled:
+        return {}
+    return {
+        last: partial(class_token_block, last)
+        for last in model.blocks[-1:]
+        if type(last) is EncoderBlock
+        and type(last.attention) is Attention
+        and last.attention_dropout.p == last.mlp_dropout.p == 0
+    }
+
+
 def subsampled_conv(module: nn.Conv2d, x: Tensor) -> Tensor:
     """A strided 1x1 convolution that skips pixels first.
 
@@ -101,7 +131,7 @@ def _linear_module(module: nn.Linear, x: Tensor) -> Tensor:
     return conv_linear(x, module.weight, module.bias)
 
 
-def _faster(module: nn.Module, machine: Machine) -> Callable[[Tensor], Tensor] | None:
+def _faster(module: nn.Module, machine: Machine) -> Forward | None:
     """Exact types only: a subclass may compute something else."""
     if type(module) is Attention and may_replay(machine) and machine.precision == "bf16":
         return partial(fused_attention, module)
@@ -124,6 +154,7 @@ def _faster(module: nn.Module, machine: Machine) -> Callable[[Tensor], Tensor] |
 @contextmanager
 def accelerated(model: nn.Module, machine: Machine) -> Iterator[None]:
     swaps = {module: forward for module in model.modules() if (forward := _faster(module, machine))}
+    swaps |= _class_token_swap(model, machine)
     for module, forward in swaps.items():
         module.forward = forward
     try:
