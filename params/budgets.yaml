@@ -3,6 +3,7 @@
 extends: tuned
 title: A CNN against a ViT at three budgets
 search: null
+evaluation: {sweep: [], adaptation_images: 0}
 models:
   cnn: null
   vit: null
