@@ -1,6 +1,7 @@
 """A study against a publication, against a baseline, and across its own tiers."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -166,11 +167,15 @@ def test_each_tier_has_its_own_budget(tmp_path):
         check_budget(load_study(mixed), 100)
 
 
-def test_each_tier_has_its_own_answer_and_the_figure_its_intervals(evidence):
+def in_two_tiers(evidence):
     four = recast(evidence, {"a": "cnn", "b": "vit", "c": "cnn", "d": "cnn"})
     entries = zip(four.study.models.items(), ("low", "low", "high", "high"), strict=True)
     models = {arch: entry.model_copy(update={"tier": tier}) for (arch, entry), tier in entries}
-    four = replace(four, study=four.study.model_copy(update={"models": models}))
+    return replace(four, study=four.study.model_copy(update={"models": models}))
+
+
+def test_each_tier_has_its_own_answer_and_the_figure_its_intervals(evidence):
+    four = in_two_tiers(evidence)
     made = blocks(four, answer.answer, tiers.sizes, training.budgets)
     assert "Within high: It is a tie between c and d." in text(made)
     found = named(made)
@@ -183,4 +188,14 @@ def test_each_tier_has_its_own_answer_and_the_figure_its_intervals(evidence):
     own = difference_interval(scores, np.zeros_like(scores))
     params = evidence.records["vit"][0].completion.params
     bar = found[Plot, "sizes"].figure.axes[1].collections[1].get_segments()[0]
-    np.testing.assert_allclose(bar, [[params, 100 * own.low], [params, 100 * own.high]])
+    low, high = np.clip([100 * own.low, 100 * own.high], 0, 100)
+    np.testing.assert_allclose(bar, [[params, low], [params, high]])
+
+
+def test_a_models_own_interval_ends_where_accuracy_does(evidence, monkeypatch):
+    four = in_two_tiers(evidence)
+    wide = SimpleNamespace(estimate=0.5, low=-0.2, high=1.2)
+    monkeypatch.setattr(tiers, "mean_interval", lambda sample: wide)
+    table = named(blocks(four, tiers.sizes))[Table, "sizes"].data
+    accuracies = table[table["Measure"].str.contains("top-1")]
+    assert accuracies[["Low", "Mean", "High"]].values.tolist() == [[0, 50, 100]] * 8

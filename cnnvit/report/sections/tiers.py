@@ -41,7 +41,8 @@ def sizes(findings: Findings) -> Iterator[Block]:
                 families[arch],
                 evidence.records[arch][0].completion.params,
             )
-            ends = (scale * end for end in (own.estimate, own.low, own.high))
+            high = own.high if measure == "latency_ms" else min(own.high, 1)
+            ends = (scale * end for end in (own.estimate, max(own.low, 0), high))
             rows.append([MEASURES[measure].title, *model, *ends])
     ends_shown = dict.fromkeys(("Mean", "Low", "High"), ".2f")
     table = pd.DataFrame(rows, columns=["Measure", "Model", "Kind", "Parameters", *ends_shown])
