@@ -1,5 +1,6 @@
 # Matched pairs at three sizes under `tuned`'s recipe: 18 runs, of which the largest six are `tuned`'s.
-# Each model has the recipe that won `tuned`'s search. The twelve smaller runs have not been run.
+# Each model has the recipe that won `tuned`'s search. The twelve smaller runs cost about two
+# and a half hours on 2 CPU cores without bf16.
 extends: tuned
 title: A CNN against a ViT at three budgets
 search: null
@@ -13,3 +14,4 @@ models:
   vit-250k: {model: vit, label: ViT 250k, tier: 250k, recipe: *vit, args: {width: 64, depth: 4, mlp_width: 317, dropout: 0}}
   cnn-1m: {model: cnn, label: CNN 1M, tier: 1M, recipe: *cnn}
   vit-1m: {model: vit, label: ViT 1M, tier: 1M, recipe: *vit, args: {dropout: 0}}
+publish_weights: true

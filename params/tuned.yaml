@@ -16,4 +16,3 @@ recipe:
 search:
   weight_decay: [0.1, 0.3]
 evaluation: {corruptions: false, exports: []}
-publish_weights: true
