@@ -14,4 +14,3 @@ models:
   vit-250k: {model: vit, label: ViT 250k, tier: 250k, recipe: *vit, args: {width: 64, depth: 4, mlp_width: 317, dropout: 0}}
   cnn-1m: {model: cnn, label: CNN 1M, tier: 1M, recipe: *cnn}
   vit-1m: {model: vit, label: ViT 1M, tier: 1M, recipe: *vit, args: {dropout: 0}}
-publish_weights: true
