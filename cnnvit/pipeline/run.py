@@ -14,6 +14,7 @@ from cnnvit.records.status import standings
 from cnnvit.study.identity import Job
 
 POLL_SECONDS = 0.5
+VIEW_SHARE = 0.005  # of a core, which the view takes from the runs by reading their folders
 
 
 def driving(plan: Plan) -> AbstractContextManager[None]:
@@ -42,6 +43,7 @@ def _train(plan: Plan, slots: list[Slot]) -> None:
     """A failed run does not stop the others."""
     waiting, failures = plan.to_train(), []
     running: dict[int, tuple[Job, Execution]] = {}
+    next_view = 0.0
     with ExitStack() as stack:
         show = stack.enter_context(view.watching(len(slots)))
         while waiting or running:
@@ -53,10 +55,14 @@ def _train(plan: Plan, slots: list[Slot]) -> None:
             for place, (job, execution) in list(running.items()):
                 if execution.process.poll() is not None:
                     del running[place]
+                    next_view = 0
                     if failure := plan.failure(job, execution):
                         failures.append(failure)
                         view.console.print(failure)
-            show(standings(plan.store, plan.jobs, use_published=not plan.retrain))
+            if time.monotonic() >= next_view:
+                started = time.process_time()
+                show(standings(plan.store, plan.jobs, use_published=not plan.retrain))
+                next_view = time.monotonic() + (time.process_time() - started) / VIEW_SHARE
     if failures:
         kept = "The other runs are kept, and the same command goes on from here."
         raise Refusal("\n".join([*failures, kept]))
