@@ -15,6 +15,7 @@ from cnnvit.study.identity import Job
 
 POLL_SECONDS = 0.5
 VIEW_SHARE = 0.005  # of a core, which the view takes from the runs by reading their folders
+LONGEST_PAUSE_SECONDS = 10
 
 
 def driving(plan: Plan) -> AbstractContextManager[None]:
@@ -62,7 +63,8 @@ def _train(plan: Plan, slots: list[Slot]) -> None:
             if time.monotonic() >= next_view:
                 started = time.process_time()
                 show(standings(plan.store, plan.jobs, use_published=not plan.retrain))
-                next_view = time.monotonic() + (time.process_time() - started) / VIEW_SHARE
+                pause = (time.process_time() - started) / VIEW_SHARE
+                next_view = time.monotonic() + min(pause, LONGEST_PAUSE_SECONDS)
     if failures:
         kept = "The other runs are kept, and the same command goes on from here."
         raise Refusal("\n".join([*failures, kept]))
