@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 import pandas as pd
@@ -34,6 +35,7 @@ def evidence(study, trained):
 def test_models_take_turns_and_only_samples_after_the_warm_up_count(monkeypatch):
     calls, clock = [], [0.0]
     monkeypatch.setattr(portable.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(portable, "_gauge", lambda: 1)
 
     def opener(name, ms):
         def model(images):
@@ -47,6 +49,38 @@ def test_models_take_turns_and_only_samples_after_the_warm_up_count(monkeypatch)
     assert a == {"samples_ms": [2] * 10, "images_per_second": 2000}
     assert b == {"samples_ms": [5] * 10, "images_per_second": 800}
     assert calls == [(name, size) for name in "ab" for size in (1, 1, 1, 16, 16)] * 5
+
+
+def time_on_a_machine(monkeypatch, is_slow, costs):
+    """Models that cost their milliseconds in a cycle, and twice that while `is_slow(seconds)`."""
+    clock = [0.0]
+
+    def work(ms):
+        clock[0] += (taken := ms / 1e3 * (1 + is_slow(clock[0])))
+        return taken
+
+    monkeypatch.setattr(portable.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(portable, "_gauge", lambda: work(1))
+    openers = [lambda own=own: lambda _: work(next(own)) for own in map(cycle, costs)]
+    return [timing["samples_ms"] for timing in portable.take_turns(openers, 8, 2, 50)], clock[0]
+
+
+def test_turns_that_met_a_slow_spell_are_taken_again(monkeypatch):
+    samples, _ = time_on_a_machine(monkeypatch, lambda now: now % 1 < 0.6, [[4], [5]])
+    assert samples == [[4] * 50, [5] * 50]
+
+
+def test_a_models_own_slow_calls_are_kept(monkeypatch):
+    (samples,), seconds = time_on_a_machine(monkeypatch, lambda _: False, [[4] * 14 + [40] * 14])
+    assert samples == ([4] * 10 + [40] * 10) * 2 + [4] * 10
+    assert seconds == pytest.approx(14 * (3 * 0.004 + 2 * 0.040) + 15 * 0.001)
+
+
+@pytest.mark.parametrize(("ms", "waited"), [(4, 4 * 0.588), (400, 120)])
+def test_waiting_for_a_machine_that_stays_slow_ends(monkeypatch, ms, waited):
+    (samples,), seconds = time_on_a_machine(monkeypatch, lambda now: now > 0, [[ms]])
+    assert samples == [2 * ms] * 50
+    assert seconds - (140 * ms + 29) / 1e3 == pytest.approx(waited, abs=0.01)
 
 
 def test_pytorch_is_timed_without_gradients_on_the_stated_threads(tmp_path, store, monkeypatch):
