@@ -8,6 +8,7 @@ from cnnvit.analysis.evidence import Evidence, Key, Record, Trained
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 from cnnvit.records.formats import Code, ExportRecord
+from cnnvit.records.pace import find_pace
 from cnnvit.records.provenance import disagreements
 from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.records.store import Store
@@ -42,7 +43,8 @@ def collect(study: Study, store: Store) -> list[Evidence]:
             trials.setdefault(trial.arch, []).append(
                 Trained(trial, run.completion(), run.history())
             )
-        found.append(Evidence(study, dataset, by_arch, labels, timings, _notes(records), trials))
+        notes, pace = _notes(records), find_pace(study, store)
+        found.append(Evidence(study, dataset, by_arch, labels, timings, notes, trials, pace))
     if reasons:
         raise Refusal("\n- ".join([f"{study.name} cannot be reported:", *reasons]))
     return found

@@ -2,22 +2,26 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import pandas as pd
 
 from cnnvit.analysis.evidence import Trained
+from cnnvit.records.formats import Attempt, Pace
 
 FLOPS_A_MAC = 6  # two for each product, which the backward pass does twice more
 
 
+def setting_of(work: Attempt | Pace) -> str:
+    """In words. A GPU's pace needs one thread."""
+    threads = f", {work.threads} thread{'s' * (work.threads > 1)} a run"
+    how = f"{work.hardware}, {work.precision}{', compiled' * work.compiled}"
+    return how + threads * (not work.hardware.accelerator)
+
+
 def training_settings(run: Trained) -> set[str]:
-    """In words, how each attempt that trained an epoch did so. A GPU's pace needs one thread."""
+    """How each attempt that trained an epoch did so."""
     used = set(run.history["attempt"])
-    return {
-        f"{a.hardware}, {a.precision}{', compiled' * a.compiled}"
-        + f", {a.threads} thread{'s' * (a.threads > 1)} a run" * (not a.hardware.accelerator)
-        for a in run.completion.attempts
-        if a.number in used
-    }
+    return {setting_of(attempt) for attempt in run.completion.attempts if attempt.number in used}
 
 
 def common_setting(runs: Iterable[Trained]) -> str | None:
@@ -26,22 +30,24 @@ def common_setting(runs: Iterable[Trained]) -> str | None:
     return None if others else first
 
 
-def spent(run: Trained) -> pd.DataFrame:
-    """By the end of each epoch. The seconds count the optimiser and augmentation; FLOPs do not."""
+def spent(run: Trained, pace: Pace | None = None) -> pd.DataFrame:
+    """By the end of each epoch. The seconds count the optimiser and augmentation; FLOPs do not.
+
+    They are the run's own, or what its examples take at the given pace.
+    """
     done, history = run.completion, run.history
     examples = done.data.counts["train"] * history["epoch"]
-    return pd.DataFrame(
-        {
-            "examples": examples,
-            "tflops": FLOPS_A_MAC * (done.macs / 1e12) * examples,
-            "seconds": history["train_seconds"].cumsum(),
-        }
-    )
+    seconds = history["train_seconds"].cumsum()
+    if pace:
+        first = run.job.with_seed(run.job.study.seeds[0]).spec.id
+        seconds = examples * np.mean(pace.ms_per_image[first]) / 1e3
+    tflops = FLOPS_A_MAC * (done.macs / 1e12) * examples
+    return pd.DataFrame({"examples": examples, "tflops": tflops, "seconds": seconds})
 
 
-def totals(runs: Iterable[Trained]) -> pd.DataFrame:
+def totals(runs: Iterable[Trained], pace: Pace | None = None) -> pd.DataFrame:
     """A row for each run, indexed by arch."""
-    return pd.DataFrame([spent(run).iloc[-1].rename(run.job.arch) for run in runs])
+    return pd.DataFrame([spent(run, pace).iloc[-1].rename(run.job.arch) for run in runs])
 
 
 def training_table(runs: Sequence[Trained]) -> pd.DataFrame:

@@ -10,13 +10,16 @@ import torch
 from cnnvit.data.cache import prepare
 from cnnvit.data.dataset import is_cached, open_dataset
 from cnnvit.deploy.latency import time_runs
+from cnnvit.deploy.pace import measure_pace
 from cnnvit.errors import Refusal
 from cnnvit.evaluation.stages import evaluate
 from cnnvit.models.budget import check_budget
 from cnnvit.notebook.parameters import Parameters
 from cnnvit.notebook.progress import show_progress
+from cnnvit.records.pace import lacks_pace, to_pace, write_pace
 from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.records.status import clock
+from cnnvit.records.store import Store
 from cnnvit.records.timings import Occasion, comparable_timings, noise, setting
 from cnnvit.study.datasets import BUILT_IN, NAMES, DataName
 from cnnvit.study.identity import Job, plan_job
@@ -151,6 +154,20 @@ def _timed_here(runs: list[tuple[Job, Run]], machine: Machine) -> list[Occasion]
     return newest if found.get("eager") == machine.hardware and files <= found.keys() else []
 
 
+def _check_idle(store: Store) -> None:
+    if busy := [run.folder.name for run in store.others() if run.is_busy_here]:
+        raise Refusal(f"{busy[0]} is training, which would spoil the timings. Try again later.")
+
+
+def _pace(study: Study, store: Store, machine: Machine) -> None:
+    """The report can do without it, so a baseline that does not run here stops nothing."""
+    try:
+        _check_idle(store)
+        write_pace(store.study_folder(study), measure_pace(to_pace(study, store), machine))
+    except Refusal as error:
+        print(f"No training steps were timed: {error}")
+
+
 def time_study(parameters: Parameters) -> pd.DataFrame:
     """Times every run, unless the newest timings are this machine's. Returns each run's median."""
     machine, store = choose_machine(parameters.device), parameters.store
@@ -159,11 +176,13 @@ def time_study(parameters: Parameters) -> pd.DataFrame:
         print("Some runs are stored without weights, so only their stored timings can be used.")
         known = comparable_timings(runs)
     elif parameters.again or not (known := _timed_here(runs, machine)):
-        if busy := [run.folder.name for run in store.others() if run.is_busy_here]:
-            raise Refusal(f"{busy[0]} is training, which would spoil the timings. Try again later.")
+        _check_idle(store)
         runs = [(job, store.writable(job)) for job, _ in runs]
         time_runs(runs, machine)
         known = _timed_here(runs, machine)
+    study = runs[0][0].study
+    if lacks_pace(study, store) or (parameters.again and to_pace(study, store)):
+        _pace(study, store, machine)
     for occasion in known:
         if reason := noise(occasion):
             print(f"Too noisy to rank in {setting(occasion).runtime}: {reason}.")

@@ -16,6 +16,7 @@ from cnnvit.errors import Refusal
 from cnnvit.pipeline import view
 from cnnvit.pipeline.execute import Execution, executing
 from cnnvit.pipeline.sharing import Slot
+from cnnvit.records.pace import lacks_pace
 from cnnvit.records.run import CHECKPOINT, NOTEBOOK, WEIGHTS
 from cnnvit.records.store import Store
 from cnnvit.records.verify import verify, without_weights
@@ -153,11 +154,12 @@ class Plan:
                 _watch(export, self.unscored, "file")
 
     def time(self) -> None:
-        for run in map(self.store.find, self.jobs):
-            if not (run / WEIGHTS).exists():
-                view.console.print(f"Nothing is timed here, as {without_weights(run)}")
+        bare = [run for run in map(self.store.find, self.jobs) if not (run / WEIGHTS).exists()]
+        if bare:
+            view.console.print(f"No latency is timed here, as {without_weights(bare[0])}")
+            if not lacks_pace(self.study, self.store):
                 return
-        view.console.print("Timing")
+        view.console.print("Timing a few training steps" if bare else "Timing")
         with self.executing("latency") as latency:
             latency.check()
 

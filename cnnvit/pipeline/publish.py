@@ -17,6 +17,7 @@ from cnnvit.errors import Refusal, writing
 from cnnvit.lock import locked
 from cnnvit.pipeline.execute import Execution, executing
 from cnnvit.records.files import write_atomic
+from cnnvit.records.pace import find_pace, write_pace
 from cnnvit.records.store import Store, copy_record, holds, write_binding
 from cnnvit.records.verify import verify
 from cnnvit.report.page import answer_text, render_page
@@ -88,6 +89,8 @@ def _publish_records(study: Study, store: Store, folder: Path) -> None:
             ):
                 copy_record(run, to, weights)
             write_binding(folder, study, datasets)
+    if pace := find_pace(study, store):
+        write_pace(folder, pace)
 
 
 def _execute(

@@ -128,6 +128,18 @@ class TimingRecord(Frozen):
     imported: bool = False  # from an export's script
 
 
+class Pace(Frozen):
+    """pace.json, beside a study's records: training steps that were timed in turns."""
+
+    hardware: Hardware
+    precision: str
+    compiled: bool
+    threads: int
+    versions: dict[str, str]
+    measured: str
+    ms_per_image: dict[str, tuple[float, ...]]  # by the id of a model's first run; one a turn
+
+
 class Progress(Frozen):
     """local/progress.json: how far the newest attempt has come."""
 

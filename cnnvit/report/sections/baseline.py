@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import pandas as pd
 
 from cnnvit.analysis.claims import checks
-from cnnvit.analysis.effort import common_setting, spent, totals
+from cnnvit.analysis.effort import common_setting, setting_of, spent, totals
 from cnnvit.analysis.evidence import Record
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.intervals import difference
+from cnnvit.records.formats import Pace
 from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.scaling import against_cost
@@ -23,11 +24,11 @@ FATES = {1: "survives", 0: "is a tie", -1: "is reversed"}
 
 def against(findings: Findings, study: Study, baseline: Findings | None) -> Iterator[Block]:
     """`study` is the baseline. Its published claims can be tested without its runs."""
-    yield Prose(f"How does it compare with {study.name}?", "question")
+    yield Prose(f"How does it compare with the study {study.name}?", "question")
     if not baseline:
         yield Prose(
-            f"The runs of {study.name} are left out: it has no complete results on these test "
-            "images. `cnnvit run` it on the same data and split.",
+            f"The study {study.name} has no complete results on these test images, so its curves "
+            "are missing. Running it on the same data and split adds them.",
             "note",
         )
     yield from compute(findings, baseline)
@@ -36,9 +37,9 @@ def against(findings: Findings, study: Study, baseline: Findings | None) -> Iter
         yield from survival(findings, study, baseline)
 
 
-def _curve(runs: list[Record]) -> pd.DataFrame:
+def _curve(runs: list[Record], pace: Pace | None) -> pd.DataFrame:
     """Means over seeds, for as long as all of them trained."""
-    each = [spent(run).assign(top1=100 * run.history["val_top1"]) for run in runs]
+    each = [spent(run, pace).assign(top1=100 * run.history["val_top1"]) for run in runs]
     return pd.concat(each).groupby(level=0).mean().head(min(map(len, each)))
 
 
@@ -46,7 +47,8 @@ def _gains(findings: Findings, baseline: Findings, timed: bool) -> Iterator[Bloc
     evidence, other, clean = findings.evidence, baseline.evidence, MEASURES["clean"]
     for arch in (arch for arch in evidence.archs if arch in other.records):
         gain = difference(findings.sample("clean", arch), baseline.sample("clean", arch))
-        share = totals(evidence.records[arch]).mean() / totals(other.records[arch]).mean()
+        own, theirs = (totals(each.records[arch], evidence.pace) for each in (evidence, other))
+        share = own.mean() / theirs.mean()
         time = f" and {share['seconds']:.0%} of the time" * timed
         yield Prose(
             f"{evidence.label(arch)} gains {clean.gap(gain)} in {clean.name}, with "
@@ -56,9 +58,10 @@ def _gains(findings: Findings, baseline: Findings, timed: bool) -> Iterator[Bloc
 
 
 def compute(findings: Findings, baseline: Findings | None) -> Iterator[Block]:
-    evidence = findings.evidence
+    evidence, pace = findings.evidence, findings.evidence.pace
     studies = [evidence, baseline.evidence] if baseline else [evidence]
-    how = common_setting(run for each in studies for run in each.all_records)
+    every = (run for each in studies for run in each.all_records)
+    how = setting_of(pace) if pace else common_setting(every)
     costs = {key: title for key, title in COSTS.items() if how or key != "seconds"}
     if baseline:
         yield from _gains(findings, baseline, bool(how))
@@ -67,10 +70,12 @@ def compute(findings: Findings, baseline: Findings | None) -> Iterator[Block]:
         for arch, runs in each.records.items():
             label = (evidence if arch in evidence.records else each).label(arch)
             top1 = [100 * each.scores(arch, condition=c).mean() for c in ("clean", "noise")]
-            curves[each.study.name, label] = _curve(runs).assign(test=top1[0]).rename(columns=costs)
+            curve, paid = _curve(runs, pace), totals(runs, pace)[list(costs)].mean()
+            curves[each.study.name, label] = curve.assign(test=top1[0]).rename(columns=costs)
             search = totals(each.trials[arch])["tflops"].sum() if each.trials else None
-            rows.append([each.study.name, label, *top1, *totals(runs)[list(costs)].mean(), search])
-    timed = f"Seconds are of training steps, the optimiser's work included ({how})."
+            rows.append([each.study.name, label, *top1, *paid, search])
+    paced = ", at the pace of a few steps that all the models took in turns" * bool(pace)
+    timed = f"Seconds are of training steps, the optimiser's work included{paced} ({how})."
     untimed = "Time is left out, as the runs were not trained on the same hardware in the same way."
     caption = (
         "Lines are validation top-1 after each epoch, and markers the kept weights on test images; "
@@ -99,6 +104,13 @@ def survival(findings: Findings, study: Study, baseline: Findings | None) -> Ite
     for fate in FATES.values():
         if names := [MEASURES[claim.measure].name for claim in fates if fates[claim] == fate]:
             yield Prose(f"The published order {fate} in {listing(names)}.", "item")
+    if resized := [
+        MEASURES[claim.measure].name
+        for claim, check in now.items()
+        if check.verdict == "holds in direction only"
+    ]:
+        told = f"In {listing(resized)}, the published size lies outside this study's interval."
+        yield Prose(told, "item")
     rows = [
         (subject(c, study), published(c), ours(before[c]) if c in before else None, ours(now[c]), f)
         for c, f in fates.items()
