@@ -3,6 +3,7 @@
 # and a half hours on 2 CPU cores without bf16.
 extends: tuned
 title: A CNN against a ViT at three budgets
+note: Each model has the recipe that won at a million parameters, so the smaller ones are not tuned for their size.
 search: null
 evaluation: {sweep: [], adaptation_images: 0}
 models:

@@ -1,7 +1,7 @@
 """A study against a publication, against a baseline, and across its own tiers."""
 
+import re
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -150,7 +150,7 @@ def test_a_baseline_without_runs_still_lends_its_claims_on_the_same_data(
     parameters = read_parameters(study=str(study.path), runs=str(trained.folder))
     reporting.open_report(parameters).show_against(baseline.against)
     made = named(shown)
-    assert "The runs of other are left out" in text(shown)
+    assert "The study other has no complete results" in text(shown)
     assert made[Table, "compute"].data["Study"].tolist() == [study.name] * 2
     if data:
         assert (Table, "survival") not in made
@@ -187,15 +187,52 @@ def test_each_tier_has_its_own_answer_and_the_figure_its_intervals(evidence):
     scores = evidence.scores("vit", condition="noise")
     own = difference_interval(scores, np.zeros_like(scores))
     params = evidence.records["vit"][0].completion.params
-    bar = found[Plot, "sizes"].figure.axes[1].collections[1].get_segments()[0]
+    bars = [
+        bar
+        for kind in found[Plot, "sizes"].figure.axes[1].collections
+        for bar in kind.get_segments()
+    ]
+    (bar,) = [bar for bar in bars if bar[0, 0] == params]
     low, high = np.clip([100 * own.low, 100 * own.high], 0, 100)
     np.testing.assert_allclose(bar, [[params, low], [params, high]])
 
 
-def test_a_models_own_interval_ends_where_accuracy_does(evidence, monkeypatch):
-    four = in_two_tiers(evidence)
-    wide = SimpleNamespace(estimate=0.5, low=-0.2, high=1.2)
-    monkeypatch.setattr(tiers, "mean_interval", lambda sample: wide)
-    table = named(blocks(four, tiers.sizes))[Table, "sizes"].data
+def test_a_models_own_interval_ends_where_the_possible_values_do(evidence, monkeypatch):
+    wide = seed_sample([0.1, 0.9])
+    monkeypatch.setattr(Findings, "sample", lambda *_: wide)
+    table = named(blocks(in_two_tiers(evidence), tiers.sizes))[Table, "sizes"].data
     accuracies = table[table["Measure"].str.contains("top-1")]
     assert accuracies[["Low", "Mean", "High"]].values.tolist() == [[0, 50, 100]] * 8
+
+    runs = [
+        replace(run, completion=run.completion.model_copy(update={"best_epoch": epoch}))
+        for run, epoch in zip(evidence.records["cnn"], (2, 3), strict=True)
+    ]
+    claim = Claim(measure="best_epoch", models="cnn", figure=50)
+    (check,) = checks(Findings(replace(evidence, records={"cnn": runs})), (claim,))
+    assert (check.ours.low, check.ours.estimate, check.ours.high) == (1, 2.5, 3)
+
+
+@pytest.mark.parametrize(
+    ("high", "told"),
+    [
+        (0.2, r"low scores highest\. .* a scores 0.9000 and c 0.2000"),
+        (0.899, r"It is a tie between low and high\. .* a scores 0.9000 and c 0.8990"),
+    ],
+)
+def test_across_tiers_the_leader_meets_the_best_of_another_tier(evidence, monkeypatch, high, told):
+    means = {"a": 0.9, "b": 0.8995, "c": high, "d": 0.1}
+    monkeypatch.setattr(
+        Findings,
+        "score_sample",
+        lambda _, arch, __: seed_sample([means[arch] - 0.001, means[arch] + 0.001]),
+    )
+    assert re.search(
+        f"Across the tiers: {told}", text(blocks(in_two_tiers(evidence), answer.answer))
+    )
+
+
+def test_the_answer_says_when_temperature_scaling_undoes_a_lead_in_calibration(trained):
+    for name, undone in (("tuned", True), ("paper-short", False)):
+        (evidence,) = collect(load_study(name), trained)
+        assert ("takes that lead away" in text(blocks(evidence, answer.answer))) == undone

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from cnnvit.analysis.evidence import Evidence
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.intervals import Interval, Sample, difference, mean_interval, seed_sample
 from cnnvit.analysis.robustness import class_accuracy
@@ -60,11 +61,24 @@ def checks(findings: Findings, claims: tuple[Claim, ...]) -> list[Check]:
     return found
 
 
+def possible(evidence: Evidence, measure: str) -> tuple[float, float]:
+    """The least and the most that one model can have."""
+    if measure == "best_epoch":
+        return 1, max(run.job.spec.recipe.epochs for run in evidence.all_records)
+    most = {"clean": 1, "noise": 1, "ece": 1, "brier": 2}
+    return 0, (most | {"classes_at_zero": evidence.dataset.classes}).get(measure, np.inf)
+
+
 def _ours(findings: Findings, claim: Claim) -> Interval | None:
     samples = [s for arch in claim.models if (s := _sample(findings, claim.measure, arch))]
     if len(samples) < len(claim.models):
         return None
-    found = difference(*samples) if len(samples) == 2 else mean_interval(*samples)
+    if len(samples) == 2:
+        found = difference(*samples)
+    elif claim.measure == "latency_ratio":  # a logarithm
+        found = mean_interval(samples[0], least=-np.inf)
+    else:
+        found = mean_interval(samples[0], *possible(findings.evidence, claim.measure))
     if claim.measure == "latency_ratio":
         estimate, low, high = map(float, np.exp([found.estimate, found.low, found.high]))
         return replace(found, estimate=estimate, low=low, high=high)

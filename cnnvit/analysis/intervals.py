@@ -4,7 +4,7 @@ An adaptation of the Obuchowski-Rockette-Hillis method: docs/methods.md has the 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -93,9 +93,10 @@ def difference(a: Sample, b: Sample) -> Interval:
     return Interval(estimate, estimate - reach, estimate + reach, float(p_value), covers_seeds)
 
 
-def mean_interval(a: Sample) -> Interval:
-    """Of one model's own mean."""
-    return difference(a, Sample(np.zeros(2), np.zeros_like(a.columns), 0.0, a.images))
+def mean_interval(a: Sample, least: float = 0, most: float = np.inf) -> Interval:
+    """Of one model's own mean. It ends where the possible values do."""
+    found = difference(a, Sample(np.zeros(2), np.zeros_like(a.columns), 0.0, a.images))
+    return replace(found, low=max(found.low, least), high=min(found.high, most))
 
 
 def difference_interval(a: ArrayLike, b: ArrayLike) -> Interval:

@@ -36,21 +36,18 @@ def against_cost(curves: dict[tuple[str, str], pd.DataFrame], costs: list[str]) 
     return figure
 
 
-def against_size(table: pd.DataFrame, labels: list[str]) -> Figure:
+def against_size(table: pd.DataFrame) -> Figure:
     """A panel for each Measure, a line for each Kind, and a bar from Low to High for each Model."""
     measures = table.groupby("Measure", sort=False)
     figure, axes = panels(len(measures), 2.7)
-    style, dashes = looks(labels), dict(zip(table["Kind"].unique(), cycle(DASHES)))
+    style = looks(table["Kind"].unique())
     for axis, (title, part) in zip(axes, measures, strict=True):
         for kind, own in part.sort_values("Parameters").groupby("Kind", sort=False):
-            axis.plot(own["Parameters"], own["Mean"], dashes[kind], color=GREY, linewidth=1)
-        for row in part.itertuples():
-            axis.vlines(row.Parameters, row.Low, row.High, color=style[row.Model]["color"])
-            axis.plot(row.Parameters, row.Mean, **style[row.Model])
+            axis.plot(own["Parameters"], own["Mean"], **style[str(kind)])
+            axis.vlines(own["Parameters"], own["Low"], own["High"], color=style[str(kind)]["color"])
         _logarithmic(axis, "Parameters")
         axis.xaxis.set_major_formatter(EngFormatter(sep=""))
         axis.set_title(title)
-    keys = {label: {**look, "linestyle": "none"} for label, look in style.items()}
-    lines = {f"{kind}, by size": {"color": GREY, "linestyle": d} for kind, d in dashes.items()}
-    legend(figure, keys | lines)
+    ends = table.sort_values("Parameters").groupby("Kind")["Model"].agg(["first", "last"])
+    legend(figure, {" to ".join(ends.loc[kind].unique()): look for kind, look in style.items()})
     return figure

@@ -23,7 +23,7 @@ def answer(findings: Findings) -> Iterator[Block]:
     for tier, within in findings.tiers.items():
         yield Prose(" ".join([f"Within {tier}:", *_verdict(within)]), "answer")
     if findings.tiers:
-        yield Prose(" ".join(["Across the tiers:", *_verdict(findings)]))
+        yield Prose(" ".join(["Across the tiers:", *_across(findings)]))
     else:
         yield Prose(" ".join(_verdict(findings)), "answer")
     epochs = f"{'at most ' * bool(study.recipe.patience)}{counted(study.recipe.epochs, 'epoch')}"
@@ -33,7 +33,8 @@ def answer(findings: Findings) -> Iterator[Block]:
     )
     for measure in HEADLINES:
         if comparison := findings.closest(measure):
-            yield Prose(_headline(findings, comparison), "item")
+            told = [_headline(findings, comparison), *_after_scaling(findings, comparison)]
+            yield Prose(" ".join(told), "item")
     if len(evidence.archs) == 1:
         for measure in ("clean", "noise"):
             mean = evidence.scores(evidence.archs[0], condition=measure).mean()
@@ -50,6 +51,18 @@ def answer(findings: Findings) -> Iterator[Block]:
         yield Prose("With one seed, the intervals leave out how much training varies.", "note")
 
 
+def _after_scaling(findings: Findings, comparison: Comparison) -> Iterator[str]:
+    """Scaling is nearly free, so a lead in calibration that it undoes should not stand alone."""
+    if comparison.measure == "ece" and not comparison.is_tie:
+        first, second = map(findings.evidence.label, (comparison.leader, comparison.rival))
+        scaled = findings.by_seed("ece", variant="temperature").mean()
+        if scaled[second] <= scaled[first]:
+            yield (
+                f"Temperature scaling takes that lead away: {first} then has "
+                f"{scaled[first]:.4f} and {second} {scaled[second]:.4f}."
+            )
+
+
 def _settling(comparison: Comparison) -> str:
     if comparison.seeds_needed:
         return f"About {comparison.seeds_needed} seeds for each model would settle it."
@@ -64,6 +77,36 @@ def _why_tied(comparison: Comparison) -> str:
     return corrected * (comparison.interval.p_value < ALPHA) + _settling(comparison)
 
 
+def _scores(findings: Findings, comparison: Comparison) -> str:
+    label, runtime = findings.evidence.label, findings.evidence.study.selection.runtime
+    return (
+        f"Under the study's weights, in {RUNTIMES[runtime]}, {label(comparison.leader)} scores "
+        f"{comparison.means[0]:.4f} and {label(comparison.rival)} {comparison.means[1]:.4f}, a "
+        f"margin of {MEASURES['score'].gap(comparison.interval)}."
+    )
+
+
+def _across(findings: Findings) -> Iterator[str]:
+    """The leader against the best of another tier. Its own tier has had its answer."""
+    tier = {arch: entry.tier for arch, entry in findings.evidence.study.models.items()}
+    others = [
+        c for c in findings.comparisons if c.measure == "score" and tier[c.leader] != tier[c.rival]
+    ]
+    if not others:
+        yield "Fewer than two of them have an eligible model."
+        return
+    first, tied = others[0], [c for c in others if c.is_tie]
+    best = dict.fromkeys(str(tier[arch]) for arch in (first.leader, *(c.rival for c in tied)))
+    yield f"It is a tie between {listing(best)}." if tied else f"{listing(best)} scores highest."
+    yield _scores(findings, first)
+    if tied:
+        yield _why_tied(tied[0])
+    else:
+        parts = findings.choice.components
+        ahead = parts.loc[first.leader] - parts.loc[first.rival]
+        yield f"The largest part of it comes from {CRITERIA[ahead.idxmax()]}."
+
+
 def _verdict(findings: Findings) -> Iterator[str]:
     choice, evidence = findings.choice, findings.evidence
     label, rule = evidence.label, evidence.study.selection
@@ -72,16 +115,11 @@ def _verdict(findings: Findings) -> Iterator[str]:
     elif not (comparison := findings.closest("score")):
         yield f"Choose {label(choice.ranking[0])}, the only eligible model."
     else:
-        first, second = label(comparison.leader), label(comparison.rival)
         if len(findings.winners) > 1:
             yield f"It is a tie between {listing(map(label, findings.winners))}."
         else:
-            yield f"Choose {first}."
-        yield (
-            f"Under the study's weights, in {RUNTIMES[rule.runtime]}, {first} scores "
-            f"{comparison.means[0]:.4f} and {second} {comparison.means[1]:.4f}, a margin of "
-            f"{MEASURES['score'].gap(comparison.interval)}."
-        )
+            yield f"Choose {label(comparison.leader)}."
+        yield _scores(findings, comparison)
         if comparison.is_tie:
             yield _why_tied(comparison)
         elif choice.margin > 0:

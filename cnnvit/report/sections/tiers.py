@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from cnnvit.analysis.claims import possible
 from cnnvit.analysis.findings import Findings, compare
 from cnnvit.analysis.intervals import mean_interval
 from cnnvit.records.timings import setting
@@ -35,21 +36,20 @@ def sizes(findings: Findings) -> Iterator[Block]:
     rows = []
     for measure, by_arch in samples.items():
         for arch, sample in by_arch.items():
-            own, scale = mean_interval(sample), MEASURES[measure].scale
+            own = mean_interval(sample, *possible(evidence, measure))
             model = (
                 evidence.label(arch),
                 families[arch],
                 evidence.records[arch][0].completion.params,
             )
-            high = own.high if measure == "latency_ms" else min(own.high, 1)
-            ends = (scale * end for end in (own.estimate, max(own.low, 0), high))
+            ends = (MEASURES[measure].scale * end for end in (own.estimate, own.low, own.high))
             rows.append([MEASURES[measure].title, *model, *ends])
     ends_shown = dict.fromkeys(("Mean", "Low", "High"), ".2f")
     table = pd.DataFrame(rows, columns=["Measure", "Model", "Kind", "Parameters", *ends_shown])
     yield Prose("Does the answer change with the budget?", "question")
     timed = f" Latency is {where(setting(evidence.timed))}." if evidence.timed else ""
     caption = f"Test images, with 95% intervals over seeds and images.{timed}"
-    yield Plot("sizes", caption, against_size(table, evidence.names))
+    yield Plot("sizes", caption, against_size(table))
 
     if len(evidence.study.seeds) == 1:  # one has no spread to judge it by
         samples.pop("latency_ms", None)
