@@ -5,9 +5,11 @@ import shutil
 os.environ.update(OMP_NUM_THREADS="1", LOKY_MAX_CPU_COUNT="1")
 
 import pytest
+from filelock import FileLock
 from helpers import TINY, complete_study
 from hypothesis import settings
 
+from cnnvit.data.cache import prepare
 from cnnvit.records.store import Store
 from cnnvit.study.load import load_study
 
@@ -36,8 +38,14 @@ def study():
 
 @pytest.fixture(scope="session")
 def trained(study, own_folders, tmp_path_factory):
-    """Real records of the tiny study. Read-only: `store` is a copy to change."""
-    return complete_study(study, Store(tmp_path_factory.mktemp("trained")))
+    """Real records of the tiny study, made once for all workers. `store` is a copy to change."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base
+    with FileLock(shared / "trained.lock"):
+        if not (shared / "trained").exists():
+            complete_study(study, Store(shared / "training")).folder.rename(shared / "trained")
+    prepare("digits", study.recipe.image_size)  # each worker has its own cache
+    return Store(shutil.copytree(shared / "trained", base / "own-trained"))
 
 
 @pytest.fixture
