@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from cnnvit.arguments import make_parser
 from cnnvit.errors import Refusal
+from cnnvit.pipeline import skip_slow_grammar
 
 if TYPE_CHECKING:
     from cnnvit.records.store import Store
@@ -134,6 +135,7 @@ COMMANDS = {
 
 def main(arguments: list[str] | None = None) -> int:
     options = make_parser().parse_args(arguments)
+    skip_slow_grammar()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):  # a log's encoding may lack σ, or a class's name
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -17,9 +17,11 @@ from cnnvit.study.stages import core_stages
 
 
 def nbval(path, runs):
-    words = [sys.executable, "-m", "pytest", "--nbval", "--nbval-current-env", "--noconftest", "-q"]
-    environment = {**os.environ, "CNNVIT_RUNS": str(runs)}
-    return command(*words, "-p", "no:cacheprovider", path, env=environment, cwd=ROOT)
+    start = "import cnnvit.pipeline as p, pytest; p.skip_slow_grammar(); exit(pytest.main())"
+    plugins = ["-p", "nbval.plugin", "-p", "no:cacheprovider", "--noconftest"]
+    words = [sys.executable, "-c", start, *plugins, "--nbval", "--nbval-current-env", "-q", path]
+    environment = {**os.environ, "CNNVIT_RUNS": str(runs), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    return command(*words, env=environment, cwd=ROOT)
 
 
 def test_every_notebook_is_checked_and_portable():

@@ -46,7 +46,8 @@ def test_publish_then_add_a_model_and_only_it_trains(tmp_path, store, monkeypatc
     (project := tmp_path / "my project é {x}").mkdir()
     monkeypatch.chdir(project)
     (project / "nets.py").write_text(NETS)
-    first = variant(project, "seeds: 11\npublish_weights: true\ntitle: <b>$5</b>", "first")
+    keys = "seeds: 11\npublish_weights: true\ntitle: <b>$5</b>\nevaluation: {corruptions: false}"
+    first = variant(project, keys, "first")
     code, told = command(*CNNVIT, "run", "first.yaml", "--runs", store.folder, "--publish")
     assert code == 0 and "2 runs, 0 to train" in told, told
     published = project / "reports/first"

@@ -122,7 +122,8 @@ def test_other_validation_images(study, store, run):
     refused(study, store, "different split: it held out other validation images")
 
 
-def test_a_changed_trainer_is_refused(study, store, run, monkeypatch):
+def test_a_changed_trainer_is_refused(tmp_path, store, run, monkeypatch):
+    study = variant(tmp_path, "evaluation: {corruptions: false, exports: []}")
     shutil.rmtree(run.folder)
     monkeypatch.setattr(probes, "training_fingerprint", lambda: "edited")
     monkeypatch.setattr(loop, "learning_rate", lambda *_: 1e-3)
@@ -130,7 +131,8 @@ def test_a_changed_trainer_is_refused(study, store, run, monkeypatch):
     refused(study, store, r"different training source: cnn seed 11 \(edited\).*the trainer")
 
 
-def test_a_refactored_trainer_is_noted(study, store, run, monkeypatch):
+def test_a_refactored_trainer_is_noted(tmp_path, store, run, monkeypatch):
+    study = variant(tmp_path, "evaluation: {corruptions: false, exports: []}")
     shutil.rmtree(run.folder)
     monkeypatch.setattr(probes, "training_fingerprint", lambda: "edited")
     (evidence,) = collect(study, complete_study(study, store))

@@ -17,6 +17,7 @@ import psutil
 
 from cnnvit import places
 from cnnvit.errors import Refusal, writing
+from cnnvit.pipeline import skip_slow_grammar
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,7 @@ def _main(source: str, output: str, parameters: str) -> NoReturn:
     reasons = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # whatever the kernel prints belongs in the log
 
-    # jsonschema spends two seconds on this optional grammar, which no notebook needs.
-    sys.modules["rfc3987_syntax"] = None  # type: ignore[assignment]
+    skip_slow_grammar()
     import papermill
     from jupyter_client.kernelspec import KernelSpecManager
     from jupyter_client.manager import AsyncKernelManager
