@@ -78,6 +78,13 @@ def fused_attention(module: Attention, x: Tensor) -> Tensor:
     return module.out(functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
 
 
+def _first_of(tokens: int, dropout: nn.Dropout, x: Tensor) -> Tensor:
+    """Dropout on the first token, with the mask that it would get among all: the same run."""
+    if not (dropout.training and dropout.p):
+        return x
+    return dropout(x.expand(-1, tokens, -1))[:, :1]
+
+
 def class_token_block(block: EncoderBlock, x: Tensor) -> Tensor:
     """A ViT's last block for the one token that its head reads: (batch, 1, width) out."""
     attention, normed = block.attention, block.attention_norm(x)
@@ -90,12 +97,12 @@ def class_token_block(block: EncoderBlock, x: Tensor) -> Tensor:
         )
     )
     weights = (q @ k.transpose(-2, -1) / math.sqrt(q.shape[-1])).softmax(dim=-1)
-    x = x[:, :1] + attention.out((weights @ v).transpose(1, 2).flatten(2))
-    return x + block.mlp(block.mlp_norm(x))
+    mixed, tokens = attention.out((weights @ v).transpose(1, 2).flatten(2)), x.shape[1]
+    x = x[:, :1] + _first_of(tokens, block.attention_dropout, mixed)
+    return x + _first_of(tokens, block.mlp_dropout, block.mlp(block.mlp_norm(x)))
 
 
 def _class_token_swap(model: nn.Module, machine: Machine) -> dict[nn.Module, Forward]:
-    """Not with dropout, whose later masks would shift and so change the run."""
     if type(model) is not ViT or machine.device.type != "cpu" or machine.compiled:
         return {}
     return {
@@ -103,7 +110,7 @@ def _class_token_swap(model: nn.Module, machine: Machine) -> dict[nn.Module, For
         for last in model.blocks[-1:]
         if type(last) is EncoderBlock
         and type(last.attention) is Attention
-        and last.attention_dropout.p == last.mlp_dropout.p == 0
+        and type(last.attention_dropout) is type(last.mlp_dropout) is nn.Dropout
     }
 
 
