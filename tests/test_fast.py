@@ -77,13 +77,22 @@ def test_narrow_strided_shortcuts_get_the_right_gradient(channels, options):
     assert error(ours.weight.grad.double(), exact.weight.grad) < 1e-5
 
 
-@pytest.mark.parametrize("dropout, tokens", [(0, 1), (0.1, 65)])
-def test_the_last_block_computes_the_class_token_alone_unless_it_draws_masks(dropout, tokens):
-    model, seen = build_model("vit", 10, depth=2, dropout=dropout), []
-    model.blocks.register_forward_hook(lambda module, x, y: seen.append(y.shape[1]))
-    with accelerated(model, Machine(CPU, "fp32")):
-        model(torch.zeros(2, 3, 32, 32))
-    assert seen == [tokens]
+@pytest.mark.parametrize("dropout", [0, 0.1, 0.5])
+@pytest.mark.parametrize("training", [True, False])
+def test_the_class_token_alone_gives_the_whole_last_blocks_run(dropout, training):
+    """The same logits and gradient, and the same random numbers left for the next step."""
+    machine, tokens, results = Machine(CPU, "fp64"), [], []
+    for whole in (False, True):
+        torch.manual_seed(0)
+        model = build_model("vit", 10, depth=2, dropout=dropout).double().train(training)
+        model.blocks.register_forward_hook(lambda module, x, y: tokens.append(y.shape[1]))
+        last = model.blocks[-1]
+        with accelerated(model, machine):
+            if whole:
+                last.forward = type(last).forward.__get__(last)
+            results.append((*logits_and_gradient(model, machine), torch.rand(4)))
+    assert tokens == [1, 65]
+    torch.testing.assert_close(*results, rtol=0, atol=1e-12)
 
 
 def test_the_gpus_attention_is_the_plain_one():
