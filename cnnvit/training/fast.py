@@ -10,7 +10,7 @@ import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeGuard
+from typing import TypeGuard, cast
 
 import numpy as np
 import torch
@@ -27,16 +27,28 @@ MASK_LEVELS = 2**16
 VECTOR_CHANNELS = 16  # with AVX-512; 8 with AVX2
 
 
-def word_dropout(module: nn.Dropout, x: Tensor) -> Tensor:
+def _dropped(module: nn.Dropout) -> int:
+    """How many of a mask's levels drop an element; 0 where masks from words do not apply."""
+    return round(module.p * MASK_LEVELS) % MASK_LEVELS
+
+
+def _mask(module: nn.Dropout, like: Tensor) -> Tensor:
     """torch's CPU dropout draws one number an element; this cuts four from each 64-bit word."""
-    dropped = round(module.p * MASK_LEVELS)
-    if not module.training or not 0 < dropped < MASK_LEVELS:
-        return functional.dropout(x, module.p, module.training)
     seed = int(torch.randint(2**62, ()))  # so the mask follows torch's seed
-    words = np.random.SFC64(seed).random_raw((x.numel() + 3) // 4)
-    keep = torch.from_numpy(words.view(np.uint16)[: x.numel()] >= dropped).view(torch.uint8)
-    # Scaling comes second because bf16 cannot hold 1 / 0.9 as a mask value.
-    return (x * keep.view(x.shape).to(x.dtype)).mul_(MASK_LEVELS / (MASK_LEVELS - dropped))
+    words = np.random.SFC64(seed).random_raw((like.numel() + 3) // 4)
+    keep = torch.from_numpy(words.view(np.uint16)[: like.numel()] >= _dropped(module))
+    return keep.view(torch.uint8).view(like.shape).to(like.dtype)
+
+
+def _scale(module: nn.Dropout) -> float:
+    """Apart from the mask, because bf16 cannot hold 1 / 0.9."""
+    return MASK_LEVELS / (MASK_LEVELS - _dropped(module))
+
+
+def word_dropout(module: nn.Dropout, x: Tensor) -> Tensor:
+    if not (module.training and _dropped(module)):
+        return functional.dropout(x, module.p, module.training)
+    return (x * _mask(module, x)).mul_(_scale(module))
 
 
 def conv_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -50,7 +62,7 @@ def conv_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.conv2d(pixels, weight[:, :, None, None], bias).permute(0, 2, 3, 1).squeeze(1)
 
 
-def lean_attention(module: Attention, linear: Callable[..., Tensor], x: Tensor) -> Tensor:
+def _mixed(module: Attention, linear: Callable[..., Tensor], x: Tensor) -> Tensor:
     """Casts the input once, not three times, and folds 1 / sqrt(d) into the query's weights."""
     if torch.is_autocast_enabled("cpu"):
         x = x.to(torch.get_autocast_dtype("cpu"))
@@ -63,8 +75,29 @@ def lean_attention(module: Attention, linear: Callable[..., Tensor], x: Tensor) 
             (module.value.weight, module.value.bias),
         )
     )
-    mixed = (q @ k.transpose(-2, -1)).softmax(dim=-1) @ v
-    return module.out(mixed.transpose(1, 2).flatten(2))
+    return ((q @ k.transpose(-2, -1)).softmax(dim=-1) @ v).transpose(1, 2).flatten(2)
+
+
+def lean_attention(module: Attention, linear: Callable[..., Tensor], x: Tensor) -> Tensor:
+    return module.out(_mixed(module, linear, x))
+
+
+def _add_branch(x: Tensor, dropout: nn.Dropout, last: nn.Linear, hidden: Tensor) -> Tensor:
+    """x + dropout(last(hidden)), with the scale in the weights and the rest in place."""
+    scale = _scale(dropout)
+    y = functional.linear(hidden.flatten(0, 1), last.weight * scale, last.bias * scale)
+    return y.mul_(_mask(dropout, y)).to(x.dtype).add_(x.flatten(0, 1)).view_as(x)
+
+
+def lean_block(block: EncoderBlock, dtype: torch.dtype, x: Tensor) -> Tensor:
+    """A block with dropout, in fewer passes over memory. Norms read `dtype`; sums keep x's."""
+    if not (block.attention_dropout.training and block.mlp_dropout.training):
+        return EncoderBlock.forward(block, x)
+    mixed = _mixed(block.attention, functional.linear, block.attention_norm(x.to(dtype)))
+    x = _add_branch(x, block.attention_dropout, block.attention.out, mixed)
+    first, activation, last = block.mlp
+    hidden = activation(first(block.mlp_norm(x.to(dtype))))
+    return _add_branch(x, block.mlp_dropout, cast(nn.Linear, last), hidden)
 
 
 def fused_attention(module: Attention, x: Tensor) -> Tensor:
@@ -102,16 +135,24 @@ def class_token_block(block: EncoderBlock, x: Tensor) -> Tensor:
     return x + _first_of(tokens, block.mlp_dropout, block.mlp(block.mlp_norm(x)))
 
 
-def _class_token_swap(model: nn.Module, machine: Machine) -> dict[nn.Module, Forward]:
+def _is_stock(block: nn.Module) -> TypeGuard[EncoderBlock]:
+    """Whether every layer is of the type that the block was built with."""
+    with torch.device("meta"):
+        stock = EncoderBlock(1, 1, 1, 0)
+    return list(map(type, block.modules())) == list(map(type, stock.modules()))
+
+
+def _block_swaps(model: nn.Module, machine: Machine) -> dict[nn.Module, Forward]:
     if type(model) is not ViT or machine.device.type != "cpu" or machine.compiled:
         return {}
-    return {
-        last: partial(class_token_block, last)
-        for last in model.blocks[-1:]
-        if type(last) is EncoderBlock
-        and type(last.attention) is Attention
-        and type(last.attention_dropout) is type(last.mlp_dropout) is nn.Dropout
-    }
+    swaps: dict[nn.Module, Forward] = {}
+    for block in filter(_is_stock, model.blocks):
+        masked = _dropped(block.attention_dropout) and _dropped(block.mlp_dropout)
+        if block is model.blocks[-1]:
+            swaps[block] = partial(class_token_block, block)
+        elif masked and machine.precision == "bf16":
+            swaps[block] = partial(lean_block, block, torch.bfloat16)
+    return swaps
 
 
 def subsampled_conv(module: nn.Conv2d, x: Tensor) -> Tensor:
@@ -161,7 +202,7 @@ def _faster(module: nn.Module, machine: Machine) -> Forward | None:
 @contextmanager
 def accelerated(model: nn.Module, machine: Machine) -> Iterator[None]:
     swaps = {module: forward for module in model.modules() if (forward := _faster(module, machine))}
-    swaps |= _class_token_swap(model, machine)
+    swaps |= _block_swaps(model, machine)
     for module, forward in swaps.items():
         module.forward = forward
     try:
