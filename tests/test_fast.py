@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,9 +15,12 @@ from torchvision.transforms import functional as tv
 
 from cnnvit import build_model, count_macs
 from cnnvit.data.augment import channel_statistics, crop_and_flip, draw_views, normalise
+from cnnvit.models.vit import EncoderBlock
 from cnnvit.study.recipe import Recipe
 from cnnvit.training.device import Machine
-from cnnvit.training.fast import accelerated, fused_attention, place, word_dropout
+from cnnvit.training.dropout import word_dropout
+from cnnvit.training.fast import accelerated, place
+from cnnvit.training.fast_vit import fused_attention, lean_block
 from cnnvit.training.wide_norm import wide_batch_norm
 
 CPU = torch.device("cpu")
@@ -89,10 +93,68 @@ def test_the_class_token_alone_gives_the_whole_last_blocks_run(dropout, training
         last = model.blocks[-1]
         with accelerated(model, machine):
             if whole:
-                last.forward = type(last).forward.__get__(last)
+                last.forward = partial(EncoderBlock.forward, last)
             results.append((*logits_and_gradient(model, machine), torch.rand(4)))
     assert tokens == [1, 65]
     torch.testing.assert_close(*results, rtol=0, atol=1e-12)
+
+
+def perturbed_vit():
+    torch.manual_seed(0)
+    model = build_model("vit", 10, depth=3, width=32, mlp_width=64, dropout=0.25)
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    return model
+
+
+def with_block_forwards(model, precision, forward=None):
+    """Logits and gradient under one seed's masks, with `forward` or else the trainer's choice."""
+    machine = Machine(CPU, precision)
+    model = place(copy.deepcopy(model), machine)
+    with accelerated(model, machine), pytest.MonkeyPatch.context() as patch:
+        for block in model.blocks if forward else ():
+            patch.setitem(vars(block), "forward", partial(forward, block))
+        torch.manual_seed(1)
+        return logits_and_gradient(model, machine)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_lean_blocks_are_the_plain_ones_under_the_same_masks(training):
+    model = perturbed_vit().train(training)
+    wanted = with_block_forwards(model, "fp64", EncoderBlock.forward)
+    found = with_block_forwards(model, "fp64", lambda block, x: lean_block(block, x.dtype, x))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=1e-12)
+
+
+def test_lean_blocks_round_no_worse_in_bf16():
+    model = perturbed_vit()
+    exact = with_block_forwards(model, "fp64", EncoderBlock.forward)
+    plain = with_block_forwards(model, "bf16", EncoderBlock.forward)
+    for ours, theirs, truth in zip(with_block_forwards(model, "bf16"), plain, exact, strict=True):
+        assert error(ours, truth) <= 1.5 * error(theirs, truth)
+    with accelerated(model, Machine(CPU, "bf16")):
+        assert model.blocks[0].forward.func is lean_block
+
+
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [
+        ("attention.query", partial(nn.Linear, 32, 32, bias=False)),
+        ("attention.key", lambda: nn.Sequential(nn.Linear(32, 32), nn.Tanh())),
+        ("mlp.2", partial(nn.Linear, 64, 32, bias=False)),
+        ("mlp_dropout", nn.Identity),
+    ],
+)
+def test_a_vit_with_a_layer_replaced_still_computes_its_own(name, layer):
+    model, machine = perturbed_vit(), Machine(CPU, "bf16")
+    for block in model.blocks:
+        block.set_submodule(name, layer())
+    with accelerated(model, machine):
+        assert not any("forward" in vars(block) for block in model.blocks)
+        assert logits_and_gradient(model, machine)[1].isfinite().all()
+    wanted, _ = logits_and_gradient(model.eval(), machine)
+    with accelerated(model, machine):
+        assert error(logits_and_gradient(model, machine)[0], wanted) < 0.02
 
 
 def test_the_gpus_attention_is_the_plain_one():
