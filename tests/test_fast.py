@@ -18,9 +18,8 @@ from cnnvit.data.augment import channel_statistics, crop_and_flip, draw_views, n
 from cnnvit.models.vit import EncoderBlock
 from cnnvit.study.recipe import Recipe
 from cnnvit.training.device import Machine
-from cnnvit.training.dropout import word_dropout
-from cnnvit.training.fast import accelerated, place
-from cnnvit.training.fast_vit import fused_attention, lean_block
+from cnnvit.training.fast import accelerated, place, word_dropout
+from cnnvit.training.fast_vit import fused_attention
 from cnnvit.training.wide_norm import wide_batch_norm
 
 CPU = torch.device("cpu")
@@ -99,43 +98,6 @@ def test_the_class_token_alone_gives_the_whole_last_blocks_run(dropout, training
     torch.testing.assert_close(*results, rtol=0, atol=1e-12)
 
 
-def perturbed_vit():
-    torch.manual_seed(0)
-    model = build_model("vit", 10, depth=3, width=32, mlp_width=64, dropout=0.25)
-    for parameter in model.parameters():
-        parameter.data += 0.05 * torch.randn_like(parameter)
-    return model
-
-
-def with_block_forwards(model, precision, forward=None):
-    """Logits and gradient under one seed's masks, with `forward` or else the trainer's choice."""
-    machine = Machine(CPU, precision)
-    model = place(copy.deepcopy(model), machine)
-    with accelerated(model, machine), pytest.MonkeyPatch.context() as patch:
-        for block in model.blocks if forward else ():
-            patch.setitem(vars(block), "forward", partial(forward, block))
-        torch.manual_seed(1)
-        return logits_and_gradient(model, machine)
-
-
-@pytest.mark.parametrize("training", [True, False])
-def test_lean_blocks_are_the_plain_ones_under_the_same_masks(training):
-    model = perturbed_vit().train(training)
-    wanted = with_block_forwards(model, "fp64", EncoderBlock.forward)
-    found = with_block_forwards(model, "fp64", lambda block, x: lean_block(block, x.dtype, x))
-    torch.testing.assert_close(found, wanted, rtol=0, atol=1e-12)
-
-
-def test_lean_blocks_round_no_worse_in_bf16():
-    model = perturbed_vit()
-    exact = with_block_forwards(model, "fp64", EncoderBlock.forward)
-    plain = with_block_forwards(model, "bf16", EncoderBlock.forward)
-    for ours, theirs, truth in zip(with_block_forwards(model, "bf16"), plain, exact, strict=True):
-        assert error(ours, truth) <= 1.5 * error(theirs, truth)
-    with accelerated(model, Machine(CPU, "bf16")):
-        assert model.blocks[0].forward.func is lean_block
-
-
 @pytest.mark.parametrize(
     ("name", "layer"),
     [
@@ -146,15 +108,14 @@ def test_lean_blocks_round_no_worse_in_bf16():
     ],
 )
 def test_a_vit_with_a_layer_replaced_still_computes_its_own(name, layer):
-    model, machine = perturbed_vit(), Machine(CPU, "bf16")
+    torch.manual_seed(0)
+    model = build_model("vit", 10, depth=2, width=32, mlp_width=64).double().eval()
     for block in model.blocks:
-        block.set_submodule(name, layer())
+        block.set_submodule(name, layer().double())
+    machine = Machine(CPU, "fp64")
+    wanted = logits_and_gradient(copy.deepcopy(model), machine)
     with accelerated(model, machine):
-        assert not any("forward" in vars(block) for block in model.blocks)
-        assert logits_and_gradient(model, machine)[1].isfinite().all()
-    wanted, _ = logits_and_gradient(model.eval(), machine)
-    with accelerated(model, machine):
-        assert error(logits_and_gradient(model, machine)[0], wanted) < 0.02
+        torch.testing.assert_close(logits_and_gradient(model, machine), wanted)
 
 
 def test_the_gpus_attention_is_the_plain_one():
@@ -179,12 +140,17 @@ def test_wide_batch_norm_on_any_shape_and_before_an_in_place_relu(shape, options
     torch.testing.assert_close(wide.state_dict(), plain.state_dict())
 
 
-@pytest.mark.parametrize("arch", ["cnn", "vit"])
-def test_macs_and_weight_names_are_unchanged_and_the_model_is_given_back(arch):
+# For 64 patches, the last block's query, output and MLP layers, and attention's two products.
+SKIPPED_MACS = 64 * (2 * 128 * 128 + 2 * 128 * 256 + 2 * 65 * 128)
+
+
+@pytest.mark.parametrize(("arch", "skipped"), [("cnn", 0), ("vit", SKIPPED_MACS)])
+def test_only_unread_tokens_are_skipped_and_the_model_is_given_back(arch, skipped):
     model = build_model(arch, 100)
     macs, names = count_macs(model), list(model.state_dict())
     with accelerated(model, Machine(CPU, "fp32")):
-        assert (count_macs(model), list(model.state_dict())) == (macs, names)
+        assert (count_macs(model), list(model.state_dict())) == (macs - skipped, names)
+    assert count_macs(model) == macs
     assert not any("forward" in vars(module) for module in model.modules())
 
 

@@ -11,25 +11,32 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TypeGuard
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from cnnvit.models.vit import Attention, EncoderBlock, ViT
 from cnnvit.training.device import Machine
-from cnnvit.training.dropout import dropped_levels, word_dropout
-from cnnvit.training.fast_vit import (
-    class_token_block,
-    fused_attention,
-    is_stock,
-    lean_attention,
-    lean_block,
-)
+from cnnvit.training.fast_vit import class_token_block, fused_attention, is_stock, lean_attention
 from cnnvit.training.replay import may_replay
 from cnnvit.training.wide_norm import NARROW_CHANNELS, wide_batch_norm
 
 Forward = Callable[[Tensor], Tensor]
+MASK_LEVELS = 2**16
 VECTOR_CHANNELS = 16  # with AVX-512; 8 with AVX2
+
+
+def word_dropout(module: nn.Dropout, x: Tensor) -> Tensor:
+    """torch's CPU dropout draws one number an element; this cuts four from each 64-bit word."""
+    dropped = round(module.p * MASK_LEVELS)
+    if not module.training or not 0 < dropped < MASK_LEVELS:
+        return functional.dropout(x, module.p, module.training)
+    seed = int(torch.randint(2**62, ()))  # so the mask follows torch's seed
+    words = np.random.SFC64(seed).random_raw((x.numel() + 3) // 4)
+    keep = torch.from_numpy(words.view(np.uint16)[: x.numel()] >= dropped).view(torch.uint8)
+    # Scaling comes second because bf16 cannot hold 1 / 0.9 as a mask value.
+    return (x * keep.view(x.shape).to(x.dtype)).mul_(MASK_LEVELS / (MASK_LEVELS - dropped))
 
 
 def conv_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -43,17 +50,14 @@ def conv_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.conv2d(pixels, weight[:, :, None, None], bias).permute(0, 2, 3, 1).squeeze(1)
 
 
-def _block_swaps(model: nn.Module, machine: Machine) -> dict[nn.Module, Forward]:
+def _class_token_swap(model: nn.Module, machine: Machine) -> dict[nn.Module, Forward]:
     if type(model) is not ViT or machine.device.type != "cpu" or machine.compiled:
         return {}
-    swaps: dict[nn.Module, Forward] = {}
-    for block in (each for each in model.blocks if is_stock(each, EncoderBlock)):
-        masked = dropped_levels(block.attention_dropout) and dropped_levels(block.mlp_dropout)
-        if block is model.blocks[-1]:
-            swaps[block] = partial(class_token_block, block)
-        elif masked and machine.precision == "bf16":
-            swaps[block] = partial(lean_block, block, torch.bfloat16)
-    return swaps
+    return {
+        last: partial(class_token_block, last)
+        for last in model.blocks[-1:]
+        if is_stock(last, EncoderBlock)
+    }
 
 
 def subsampled_conv(module: nn.Conv2d, x: Tensor) -> Tensor:
@@ -103,7 +107,7 @@ def _faster(module: nn.Module, machine: Machine) -> Forward | None:
 @contextmanager
 def accelerated(model: nn.Module, machine: Machine) -> Iterator[None]:
     swaps = {module: forward for module in model.modules() if (forward := _faster(module, machine))}
-    swaps |= _block_swaps(model, machine)
+    swaps |= _class_token_swap(model, machine)
     for module, forward in swaps.items():
         module.forward = forward
     try:

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable
 from functools import cache
-from typing import TypeGuard, TypeVar, cast
+from typing import TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from cnnvit.models.vit import Attention, EncoderBlock
-from cnnvit.training.dropout import draw_mask, kept_scale
 
 Part = TypeVar("Part", Attention, EncoderBlock)
 
@@ -31,7 +30,7 @@ def is_stock(module: nn.Module, kind: type[Part]) -> TypeGuard[Part]:
     return type(module) is kind and _layout(module) == _stock_layouts()[kind]
 
 
-def _mixed(module: Attention, linear: Callable[..., Tensor], x: Tensor) -> Tensor:
+def lean_attention(module: Attention, linear: Callable[..., Tensor], x: Tensor) -> Tensor:
     """Casts the input once, not three times, and folds 1 / sqrt(d) into the query's weights."""
     if torch.is_autocast_enabled("cpu"):
         x = x.to(torch.get_autocast_dtype("cpu"))
@@ -44,29 +43,8 @@ def _mixed(module: Attention, linear: Callable[..., Tensor], x: Tensor) -> Tenso
             (module.value.weight, module.value.bias),
         )
     )
-    return ((q @ k.transpose(-2, -1)).softmax(dim=-1) @ v).transpose(1, 2).flatten(2)
-
-
-def lean_attention(module: Attention, linear: Callable[..., Tensor], x: Tensor) -> Tensor:
-    return module.out(_mixed(module, linear, x))
-
-
-def _add_branch(x: Tensor, dropout: nn.Dropout, last: nn.Linear, hidden: Tensor) -> Tensor:
-    """x + dropout(last(hidden)), with the scale in the weights and the rest in place."""
-    scale = kept_scale(dropout)
-    y = functional.linear(hidden.flatten(0, 1), last.weight * scale, last.bias * scale)
-    return y.mul_(draw_mask(dropout, y)).to(x.dtype).add_(x.flatten(0, 1)).view_as(x)
-
-
-def lean_block(block: EncoderBlock, dtype: torch.dtype, x: Tensor) -> Tensor:
-    """A block with dropout, in fewer passes over memory. Norms read `dtype`; sums keep x's."""
-    if not (block.attention_dropout.training and block.mlp_dropout.training):
-        return EncoderBlock.forward(block, x)
-    mixed = _mixed(block.attention, functional.linear, block.attention_norm(x.to(dtype)))
-    x = _add_branch(x, block.attention_dropout, block.attention.out, mixed)
-    first, activation, last = block.mlp
-    hidden = activation(first(block.mlp_norm(x.to(dtype))))
-    return _add_branch(x, block.mlp_dropout, cast(nn.Linear, last), hidden)
+    mixed = (q @ k.transpose(-2, -1)).softmax(dim=-1) @ v
+    return module.out(mixed.transpose(1, 2).flatten(2))
 
 
 def fused_attention(module: Attention, x: Tensor) -> Tensor:
