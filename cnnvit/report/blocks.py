@@ -110,7 +110,7 @@ class Plot:
         picture = Image.open(drawn).convert("RGB")
         if not any(axis.images for axis in self.figure.axes):
             picture = picture.quantize(256, Image.Quantize.FASTOCTREE)
-        picture.save(small, format="png")
+        picture.save(small, format="png", optimize=True)
         return small.getvalue()
 
     def outputs(self, out: Path | None, suffix: str) -> list[Bundle]:
