@@ -95,6 +95,7 @@ class Plan:
     def check(self) -> None:
         """Whatever would stop the study after hours of training stops it now."""
         study, to_train = self.study, self.to_train()
+        self.store.catch_up(study)
         for job in self.jobs:
             if job not in to_train and (run := self.store.find(job)).is_complete:
                 verify(run, job.spec)

@@ -16,9 +16,10 @@ from cnnvit.analysis.story import untrue
 from cnnvit.errors import Refusal, writing
 from cnnvit.lock import locked
 from cnnvit.pipeline.execute import Execution, executing
+from cnnvit.records.copies import copy_record, holds
 from cnnvit.records.files import write_atomic
 from cnnvit.records.pace import find_pace, write_pace
-from cnnvit.records.store import Store, copy_record, holds, write_binding
+from cnnvit.records.store import Store, write_binding
 from cnnvit.records.verify import verify
 from cnnvit.report.page import answer_text, render_page
 from cnnvit.study.datasets import DataName, is_other_data
@@ -46,6 +47,7 @@ def write_report(study: Study, store: Store, out: str | None, publish: bool) -> 
         raise Refusal(f"{target} is a file. Give --out a folder.")
     busy = f"Another process is reporting {study.name}."
     with locked(staged.with_suffix(".lock"), busy), writing(staged):
+        store.catch_up(study, timings=publish)
         if publish:
             with writing(target):
                 _publish_records(study, store, target / "records")

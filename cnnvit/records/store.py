@@ -1,8 +1,5 @@
 """Finds a job's run: among the user's own, or else among the published ones."""
 
-import filecmp
-import shutil
-import tempfile
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,15 +7,16 @@ from pathlib import Path
 from cnnvit import places
 from cnnvit.errors import Refusal
 from cnnvit.lock import locked
+from cnnvit.records.copies import copy_record, top_up
 from cnnvit.records.files import read_sealed, write_sealed
 from cnnvit.records.formats import DataBinding
-from cnnvit.records.run import WEIGHTS, Run
+from cnnvit.records.run import Run
 from cnnvit.records.verify import verify
 from cnnvit.study.datasets import BUILT_IN, DataName
 from cnnvit.study.identity import Job, plan_jobs, plan_trials
 from cnnvit.study.schema import Study
 
-BINDING = "datasets.json"
+BINDING, COPIES = "datasets.json", "published"
 
 
 @dataclass(frozen=True)
@@ -32,12 +30,17 @@ class Store:
 
     def published(self, job: Job) -> Run | None:
         """Our copy of the published record, if it has been added to here; else the record."""
-        name = job.spec.folder_name
-        candidates = [self.folder / "published" / name]
-        for root in places.roots():
-            candidates.append(root / "reports" / job.study.name / "records" / name)
-            candidates += sorted(root.glob(f"reports/*/records/{name}"))
-        return next((Run(folder) for folder in candidates if folder.is_dir()), None)
+        copy = self.folder / COPIES / job.spec.folder_name
+        return Run(copy) if copy.is_dir() else _record(job.study, copy.name)
+
+    def catch_up(self, study: Study, timings: bool = False) -> None:
+        """Gives our copies what their published records have gained since, as after an upgrade.
+
+        The newest timings choose the model, so other machines' come only when asked for.
+        """
+        for copy in map(Run, sorted(self.folder.glob(f"{COPIES}/*"))):
+            if (record := _record(study, copy.folder.name)) and not copy.is_busy:
+                top_up(copy, record, timings)
 
     def find(self, job: Job) -> Run:
         own = self.own(job)
@@ -48,7 +51,7 @@ class Store:
         run = self.find(job)
         if run.folder.is_relative_to(self.folder):
             return run
-        copy = self.folder / "published" / run.folder.name
+        copy = self.folder / COPIES / run.folder.name
         copy_record(run, copy, weights=True)
         return Run(copy)
 
@@ -122,6 +125,14 @@ class Store:
         return [winner.with_seed(seed) for winner in winners for seed in study.seeds]
 
 
+def _record(study: Study, name: str) -> Run | None:
+    candidates = []
+    for root in places.roots():
+        candidates.append(root / "reports" / study.name / "records" / name)
+        candidates += sorted(root.glob(f"reports/*/records/{name}"))
+    return next((Run(folder) for folder in candidates if folder.is_dir()), None)
+
+
 def write_binding(folder: Path, study: Study, datasets: list[DataName]) -> None:
     write_sealed(folder / BINDING, DataBinding(declared=_declared(study), datasets=tuple(datasets)))
 
@@ -138,29 +149,3 @@ def _bound(path: Path, study: Study) -> list[DataName] | None:
     except Refusal as error:
         raise Refusal(f"{error} Delete it, and `cnnvit run` writes it again.") from None
     return list(binding.datasets) if binding.declared == _declared(study) else None
-
-
-def _published_files(run: Run, weights: bool) -> list[Path]:
-    names = (file.relative_to(run.folder) for file in run.folder.rglob("[!.]*") if file.is_file())
-    return [
-        name for name in names if name.parts[0] != "local" and (weights or name.name != WEIGHTS)
-    ]
-
-
-def holds(folder: Path, run: Run, weights: bool) -> bool:
-    """Whether the folder has all that a copy of the run would."""
-    names = _published_files(run, weights)
-    return len(filecmp.cmpfiles(run.folder, folder, names, shallow=False)[0]) == len(names)
-
-
-def copy_record(run: Run, to: Path, weights: bool) -> None:
-    """Copies all but `local/`. The copy appears whole, and may replace the run itself."""
-    to.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=to.parent, prefix=".") as scratch:
-        staged = Path(scratch) / "new"
-        for name in _published_files(run, weights):
-            (staged / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(run.folder / name, staged / name)
-        if to.exists():
-            to.rename(Path(scratch) / "old")
-        staged.rename(to)
