@@ -231,7 +231,7 @@ def time_exports(folder: Path, name: str | None) -> dict[str, Any]:
     abouts = [read_export(each) for each in folders]
     size, settings = abouts[0]["preprocessing"]["image_size"], abouts[0]["timing"]
     files, threads = [each / MODEL for each in folders], settings["threads"]
-    print(f"Timing {len(files)} models in {TURNS} turns. Keep this machine idle.", flush=True)
+    print(f"Timing each model in {TURNS} turns. Keep this machine idle.", flush=True)
     openers = [partial(open_model, file, threads) for file in files]
     timings = take_turns(openers, size, settings["warmups"], settings["repeats"])
     for about, file, timing in zip(abouts, files, timings, strict=True):

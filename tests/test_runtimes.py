@@ -21,6 +21,7 @@ from cnnvit.analysis.selection import select
 from cnnvit.cli import main
 from cnnvit.deploy import latency
 from cnnvit.errors import Refusal
+from cnnvit.records.formats import Hardware
 from cnnvit.records.timings import noise, setting
 from cnnvit.report.sections import answer, deployment
 from cnnvit.shipping.device_timings import take_timings
@@ -123,6 +124,21 @@ def test_noise_is_named_only_when_it_could_change_the_ranking(evidence, vit, bus
     assert noise(occasion) == told
     first, *_ = deployment.speeds(Findings(replace(evidence, timings=[occasion])))
     assert ("too noisy to rank" in getattr(first, "text", "")) == bool(told)
+
+
+def on_pi(occasion, cores):
+    change = {"hardware": Hardware(cpu="Pi", cores=cores)}
+    return {arch: [t.model_copy(update=change) for t in own] for arch, own in occasion.items()}
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [("Pi, 1 core", "Pi, 1 core"), ("Pi, 1 cores", "Pi, 1 core"), ("4 Cores", "Pi, 4 cores")],
+)
+def test_hardware_is_named_and_found_by_its_cores(evidence, tmp_path, typed, name):
+    study = variant(tmp_path, f"selection: {{hardware: '{typed}'}}")
+    timings = [on_pi(evidence.timed, cores) for cores in (1, 4)]
+    assert str(setting(replace(evidence, study=study, timings=timings).timed).hardware) == name
 
 
 def test_selection_uses_the_runtimes_own_accuracy_and_timing(evidence):

@@ -118,8 +118,8 @@ class Evidence:
         rule = self.study.selection
         found = [each for each in self.timings if setting(each).runtime == rule.runtime]
         if rule.hardware:
-            named = {str(setting(each).hardware).casefold(): each for each in reversed(found)}
-            wanted = rule.hardware.casefold()
+            named = {_folded(str(setting(each).hardware)): each for each in reversed(found)}
+            wanted = _folded(rule.hardware)
             found = [each for name, each in named.items() if wanted in name]
             return named.get(wanted) or (found[0] if len(found) == 1 else {})
         return min(found, key=lambda each: setting(each).imported, default={})
@@ -127,3 +127,8 @@ class Evidence:
     def latency_ms(self, arch: str, percentile: float = 50) -> Array:
         """The percentile within each run."""
         return np.array([np.percentile(t.samples_ms, percentile) for t in self.timed[arch]])
+
+
+def _folded(hardware: str) -> str:
+    """Study files hold both "1 core" and "1 cores"."""
+    return hardware.casefold().replace("cores", "core")

@@ -6,6 +6,7 @@ import pandas as pd
 
 from cnnvit.analysis.results import summarise
 from cnnvit.notebook.showing import show_blocks
+from cnnvit.plural import counted
 from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.report.blocks import Block, Plot, Table
 from cnnvit.report.figures.training import learning_curves
@@ -18,7 +19,7 @@ SHOWN = {"top1": "Top-1", "ece": "ECE", "nll": "NLL", "brier": "Brier"}
 def print_checks(job: Job, run: Run) -> None:
     """Properties that hold on every machine, although the digits behind them differ."""
     history, answer = run.history(), {True: "yes", False: "NO"}
-    print(f"Completed {len(history)} epochs, {run.completion().steps:,} steps")
+    print(f"Completed {counted(len(history), 'epoch')}, {counted(run.completion().steps, 'step')}")
     if len(history) > 1:
         print("Training loss fell:", answer[history["train_loss"].iloc[[0, -1]].argmin() == 1])
     above_chance = history["val_top1"].max() > 1 / job.dataset.classes

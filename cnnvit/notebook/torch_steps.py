@@ -16,6 +16,7 @@ from cnnvit.evaluation.stages import evaluate
 from cnnvit.models.budget import check_budget
 from cnnvit.notebook.parameters import Parameters
 from cnnvit.notebook.progress import show_progress
+from cnnvit.plural import counted
 from cnnvit.records.pace import lacks_pace, to_pace, write_pace
 from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.records.status import clock
@@ -64,18 +65,20 @@ def plan_training(parameters: Parameters) -> Training:
         print(f"Trial {job.trial} of {len(study.trials)}, which will meet no test image")
     print(f"{cost['params']:,.0f} parameters, {cost['macs']:,.0f} MACs")
     print(", ".join(f"{len(split):,} {name}" for name, split in splits.items()), "images")
-    print(f"{recipe.epochs} epochs of {per_epoch:,} steps: {recipe.epochs * per_epoch:,} steps")
+    each, total = (counted(steps, "step") for steps in (per_epoch, recipe.epochs * per_epoch))
+    print(f"{counted(recipe.epochs, 'epoch')} of {each}: {total}")
     if recipe.patience:
-        print(f"It stops after {recipe.patience} epochs without a better one.")
+        print(f"It stops after {counted(recipe.patience, 'epoch')} without a better one.")
     if (epochs := whole.recipe.epochs) != recipe.epochs:
-        print(f"{study.name} has {epochs} epochs, so this run does not count towards it.")
+        length = counted(epochs, "epoch")
+        print(f"{study.name} has {length}, so this run does not count towards it.")
     return Training(job, parameters.store.own(job), machine)
 
 
 def train(training: Training) -> None:
     job, machine = training.job, training.machine
     epochs = job.spec.recipe.epochs
-    how = f"{machine.device}, {machine.precision}, {torch.get_num_threads()} threads"
+    how = f"{machine.device}, {machine.precision}, {counted(torch.get_num_threads(), 'thread')}"
     print(f"Training on {how}")
     show_progress(
         f"{job.title} ({how}): epoch {-(-p.step * epochs // p.steps)}/{epochs}, "

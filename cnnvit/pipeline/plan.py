@@ -16,6 +16,7 @@ from cnnvit.errors import Refusal
 from cnnvit.pipeline import view
 from cnnvit.pipeline.execute import Execution, executing
 from cnnvit.pipeline.sharing import Slot
+from cnnvit.plural import counted
 from cnnvit.records.pace import lacks_pace
 from cnnvit.records.run import CHECKPOINT, NOTEBOOK, WEIGHTS
 from cnnvit.records.store import Store
@@ -75,8 +76,8 @@ class Plan:
         return sorted(left.values(), key=lambda job: job.trial or job.seed)
 
     def describe(self) -> str:
-        kind = "trials" if self.searching else "runs"
-        return f"{self.study.name}: {len(self.jobs)} {kind}, {len(self.to_train())} to train"
+        jobs = counted(len(self.jobs), "trial" if self.searching else "run")
+        return f"{self.study.name}: {jobs}, {len(self.to_train())} to train"
 
     def lacking(self, jobs: list[Job] | None = None) -> int:
         """How many evaluations are not stored."""

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from cnnvit.plural import counted
 from cnnvit.study.datasets import DataName
 from cnnvit.study.fingerprint import digest
 from cnnvit.study.schema import Timing
@@ -21,7 +22,7 @@ class Hardware(Frozen):
         return digest(self.model_dump(exclude_defaults=True))[:8]
 
     def __str__(self) -> str:
-        return self.accelerator or f"{self.cpu}, {self.cores} cores"
+        return self.accelerator or f"{self.cpu}, {counted(self.cores, 'core')}"
 
 
 class Code(Frozen):

@@ -10,6 +10,7 @@ from cnnvit.analysis.collect import collect
 from cnnvit.analysis.evidence import Evidence, Record
 from cnnvit.analysis.findings import Findings
 from cnnvit.errors import Refusal, nearest, writing
+from cnnvit.plural import counted
 from cnnvit.records.run import WEIGHTS
 from cnnvit.records.store import Store
 from cnnvit.records.verify import without_weights
@@ -65,7 +66,7 @@ def export_all(study: Study, store: Store, out: Path, dataset: str | None) -> li
         raise Refusal("\n".join(told))
     _write(out, store, folders)
     advice = f"On the target machine, in that folder: python {portable.SCRIPT} --time timings.json"
-    return [*told, f"Exported {len(folders)} files. {advice}"]
+    return [*told, f"Exported {counted(len(folders), 'file')}. {advice}"]
 
 
 def _check(out: Path) -> None:

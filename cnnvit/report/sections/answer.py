@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from cnnvit.analysis.findings import Comparison, Findings
 from cnnvit.analysis.intervals import ALPHA
 from cnnvit.analysis.robustness import adaptation_gains
+from cnnvit.plural import counted
 from cnnvit.records.timings import noise, setting
 from cnnvit.report.blocks import Block, Prose
-from cnnvit.report.words import CRITERIA, MEASURES, RUNTIMES, counted, listing, where
+from cnnvit.report.words import CRITERIA, MEASURES, RUNTIMES, listing, where
 from cnnvit.study.datasets import TITLES, is_other_data
 
 HEADLINES = ("clean", "noise", "corruption", "ece", "latency_ms")

@@ -7,11 +7,12 @@ import pandas as pd
 
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.results import timing_table
+from cnnvit.plural import counted
 from cnnvit.portable import BATCH
 from cnnvit.records.timings import Occasion, noise, setting
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.comparing import row_dots
-from cnnvit.report.words import RUNTIMES, counted, listing, where
+from cnnvit.report.words import RUNTIMES, listing, where
 
 COLUMNS = {
     "p50_ms": ("p50 (ms)", ".3f"),

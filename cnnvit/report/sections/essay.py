@@ -11,11 +11,12 @@ from cnnvit.analysis.claims import checks
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.story import CNN, PAIR, VIT, lead, untrue
 from cnnvit.errors import Refusal
+from cnnvit.plural import counted
 from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.sections import deployment, mistakes
 from cnnvit.report.sections.robustness import noise_sweep
-from cnnvit.report.words import MEASURES, RUNTIMES, counted, listing
+from cnnvit.report.words import MEASURES, RUNTIMES, listing
 
 POINTS = MEASURES["clean"]
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import pandas as pd
 
 from cnnvit.analysis.findings import Findings
+from cnnvit.plural import counted
 from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Prose, Table
-from cnnvit.report.words import counted, listing, settings, where
+from cnnvit.report.words import listing, settings, where
 from cnnvit.study.datasets import CREDITS
 
 

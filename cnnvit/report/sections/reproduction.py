@@ -7,6 +7,7 @@ import pandas as pd
 
 from cnnvit.analysis.claims import Check, checks
 from cnnvit.analysis.findings import Findings
+from cnnvit.plural import counted
 from cnnvit.report.blocks import Block, Prose, Table
 from cnnvit.report.words import MEASURES, RUNTIMES, listing
 from cnnvit.study.datasets import is_other_data
@@ -38,7 +39,8 @@ def reproduction(findings: Findings) -> Iterator[Block]:
     found = checks(findings, study.published.claims)
     counts = Counter(check.verdict for check in found).most_common()
     yield Prose("Do the published findings hold?", "question")
-    yield Prose(f"Of {len(found)} rows: {'; '.join(f'{kind}, {n}' for kind, n in counts)}.")
+    tally = "; ".join(f"{kind}, {n}" for kind, n in counts)
+    yield Prose(f"Of {counted(len(found), 'row')}: {tally}.")
     table = pd.DataFrame(
         [
             (

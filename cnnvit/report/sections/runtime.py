@@ -6,10 +6,11 @@ import pandas as pd
 
 from cnnvit.analysis.effort import common_setting, training_table
 from cnnvit.analysis.findings import Findings
+from cnnvit.plural import counted
 from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.comparing import seed_dots
-from cnnvit.report.words import counted, where
+from cnnvit.report.words import where
 
 TRAINING = {
     "images_per_second": ("Training images a second", ",.0f"),

@@ -6,9 +6,10 @@ import pandas as pd
 
 from cnnvit.analysis.effort import common_setting, totals
 from cnnvit.analysis.findings import Findings
+from cnnvit.plural import counted
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.comparing import row_dots
-from cnnvit.report.words import counted, duration, listing, settings
+from cnnvit.report.words import duration, listing, settings
 
 TOP1 = "Validation top-1 (%)"
 
