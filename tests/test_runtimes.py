@@ -141,6 +141,19 @@ def test_hardware_is_named_and_found_by_its_cores(evidence, tmp_path, typed, nam
     assert str(setting(replace(evidence, study=study, timings=timings).timed).hardware) == name
 
 
+def test_a_machine_without_int8_timings_is_told_how_to_get_them(evidence, trained, tmp_path):
+    def notes(evidence, *more):
+        blocks = deployment.speeds(Findings(replace(evidence, timings=[*evidence.timings, *more])))
+        return [b.text for b in blocks if "int8 was not timed" in getattr(b, "text", "")]
+
+    there = {setting(each).runtime: on_pi(each, 4) for each in evidence.timings}
+    (note,) = notes(evidence, there["eager"], there["onnx"])
+    assert "not timed on Pi, 4 cores." in note and "--data" in note
+    assert notes(evidence, *there.values()) == []
+    never_asked = collect(variant(tmp_path, "evaluation: {exports: [onnx]}"), trained)[0]
+    assert notes(never_asked, there["eager"], there["onnx"]) == []
+
+
 def test_selection_uses_the_runtimes_own_accuracy_and_timing(evidence):
     def spoilt(record):
         scores = dict(record.scores)

@@ -31,6 +31,15 @@ def occasions(findings: Findings) -> list[Occasion]:
     return sorted(findings.evidence.timings, key=order)
 
 
+def _without_int8(findings: Findings) -> list[str]:
+    """The machines that ran the study and have no int8 timing, although a model survives int8."""
+    evidence, timed = findings.evidence, [setting(each) for each in occasions(findings)]
+    if len(evidence.unavailable("int8")) == len(evidence.records):
+        return []
+    ran = {str(t.hardware) for t in timed if t.runtime == "onnx" and not t.imported}
+    return sorted(ran - {str(t.hardware) for t in timed if t.runtime == "int8"})
+
+
 def speeds(findings: Findings) -> Iterator[Block]:
     evidence, timed = findings.evidence, occasions(findings)
     if not timed:
@@ -43,6 +52,12 @@ def speeds(findings: Findings) -> Iterator[Block]:
                 f"{reason}. Time them again while it is idle.",
                 "note",
             )
+    if machines := _without_int8(findings):
+        yield Prose(
+            f"int8 was not timed on {'; '.join(machines)}. Its files are made from the training "
+            "images, so run the study there with `--data PATH`.",
+            "note",
+        )
     means = timing_table(evidence).groupby(["hardware", "runtime", "arch"])[list(COLUMNS)].mean()
     keys = [(str(setting(o).hardware), setting(o).runtime, a) for o in timed for a in o]
     table = means.loc[keys].rename(columns=lambda name: COLUMNS[name][0]).reset_index()
