@@ -91,10 +91,18 @@ def train(training: Training) -> None:
 
 def _finished_runs(parameters: Parameters) -> list[tuple[Job, Run]]:
     store = parameters.store
+    runs = [(job, store.find(job)) for job in store.jobs(parameters.load())]
+    return [(job, run) for job, run in runs if run.is_complete]
+
+
+def _check_trained(parameters: Parameters, some_will_do: bool) -> None:
+    store = parameters.store
     jobs = store.jobs(parameters.load())
     if missing := [job.title for job in jobs if not store.find(job).is_complete]:
-        raise Refusal(f"Not trained yet: {', '.join(missing)}. `cnnvit run` the study first.")
-    return [(job, store.find(job)) for job in jobs]
+        told = f"Not trained yet: {', '.join(missing)}."
+        if not some_will_do or len(missing) == len(jobs):
+            raise Refusal(f"{told} `cnnvit run` the study first.")
+        print(f"{told} Going on with the rest.")
 
 
 def _fetch(dataset: DataName, study: Study) -> None:
@@ -106,6 +114,7 @@ def _fetch(dataset: DataName, study: Study) -> None:
 
 def evaluate_study(parameters: Parameters) -> None:
     machine, study = choose_machine(parameters.device), parameters.load()
+    _check_trained(parameters, some_will_do=True)
     stages = all_stages(study)
     for dataset, pairs in groupby(_finished_runs(parameters), lambda pair: pair[0].dataset):
         lacking = [job for job, run in pairs if not all(map(run.has_stage, stages))]
@@ -127,6 +136,7 @@ def export_study(parameters: Parameters) -> None:
 
     study, store = parameters.load(), parameters.store
     choose_machine("cpu")  # it sets the threads
+    _check_trained(parameters, some_will_do=True)
     waiting = [job for job, run in _finished_runs(parameters) if run.awaits_export(study)]
     for job in waiting:
         if not all(store.find(job).is_scored(study, r) for r in study.evaluation.exports):
@@ -174,6 +184,7 @@ def _pace(study: Study, store: Store, machine: Machine) -> None:
 def time_study(parameters: Parameters) -> pd.DataFrame:
     """Times every run, unless the newest timings are this machine's. Returns each run's median."""
     machine, store = choose_machine(parameters.device), parameters.store
+    _check_trained(parameters, some_will_do=False)  # runs are timed in turns, to be comparable
     runs = _finished_runs(parameters)
     if not all((run / WEIGHTS).exists() for _, run in runs):
         print("Some runs are stored without weights, so only their stored timings can be used.")
