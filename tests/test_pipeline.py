@@ -20,7 +20,7 @@ from cnnvit.pipeline import sharing
 from cnnvit.pipeline.view import summary
 from cnnvit.records import run as files
 from cnnvit.records.files import write_sealed
-from cnnvit.records.formats import Progress
+from cnnvit.records.formats import Attempts, Progress
 from cnnvit.records.status import seconds_left, standings
 from cnnvit.records.store import Store
 
@@ -159,11 +159,40 @@ def test_status_gives_each_state_and_the_time_left(study, store, capsys):
     assert [row.state for row in rows] == ["done", "missing", "interrupted", "running"]
     assert [row.seconds_left for row in rows] == pytest.approx([0, 63, 84, 66])
     assert seconds_left(rows, 2) == pytest.approx(66 + 63)
-    assert "0:03:33 of training left, 1 at a time" in capsys.readouterr().out
+    assert "0:03:33 of training left, 1 at a time\n" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
-    ("tier", "told"), [("small", "0:02:06 of training left"), ("large", "a run of each tier")]
+    ("threads", "told"),
+    [
+        (4, "0:03:09 of training left, 1 at a time"),
+        (2, "0:02:06 of training left, 2 at a time"),
+        (1, "0:01:03 of training left, 3 at a time"),
+        (8, "0:03:09 of training left, 1 at a time"),
+    ],
+)
+def test_an_idle_study_keeps_the_threads_that_its_pace_was_measured_with(
+    study, store, capsys, monkeypatch, threads, told
+):
+    monkeypatch.setattr("cnnvit.pipeline.status.cores", lambda: 4)
+    first, *others = map(store.own, store.jobs(study))
+    attempt = first.attempts()[-1].model_copy(update={"threads": threads})
+    write_sealed(first / files.ATTEMPTS, Attempts(attempts=(attempt,)))
+    write_sealed(first / files.PROGRESS, Progress(step=63, steps=63, seconds_per_step=1))
+    for run in others:
+        shutil.rmtree(run.folder)
+    assert main(["status", str(TINY), "--runs", str(store.folder)]) == 0
+    shown = capsys.readouterr().out
+    assert told in shown
+    assert shown.count("0:01:03?") == 2  # the ViT's, at the CNN's pace
+
+
+@pytest.mark.parametrize(
+    ("tier", "told"),
+    [
+        ("small", "0:02:06 of training left, 1 at a time (a guess for 2 runs"),
+        ("large", "a run of each tier"),
+    ],
 )
 def test_a_models_pace_stands_in_only_for_its_own_tier(tmp_path, store, tier, told):
     study = variant(tmp_path, f"models: {{cnn: {{tier: small}}, vit: {{tier: {tier}}}}}")

@@ -1,12 +1,14 @@
 """`cnnvit status`: where each run stands, and what Slurm has of the study."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from cnnvit.errors import Refusal
 from cnnvit.pipeline import view
-from cnnvit.pipeline.sharing import share
 from cnnvit.pipeline.slurm import queue
-from cnnvit.records.status import standings
+from cnnvit.records.formats import Attempt
+from cnnvit.records.provenance import cores
+from cnnvit.records.status import Standing, standings
 from cnnvit.records.store import Store
 from cnnvit.study.schema import Study
 
@@ -34,9 +36,19 @@ def print_status(study: Study, store: Store) -> None:
             notes.append(f"The {words}: {_told(ticket)}")
     running = sum(row.state == "running" for row in rows)
     view.console.print(view.table(rows))
-    view.console.print(view.summary(rows, running or len(share(len(rows), {"cpu": 0}))))
+    view.console.print(view.summary(rows, running or _at_once(store, rows)))
     for note in notes:
         view.console.print(note)
+
+
+def _at_once(store: Store, rows: list[Standing]) -> int:
+    """How many runs fit here with the newest attempt's threads, on which the paces depend."""
+    attempts: list[Attempt] = []
+    for row in rows:
+        with suppress(Refusal):
+            attempts += store.own(row.job).attempts()
+    threads = max(attempts, key=lambda attempt: attempt.started).threads if attempts else cores()
+    return max(1, min(cores() // threads, sum(bool(row.seconds_left) for row in rows)))
 
 
 def _told(ticket: queue.Ticket) -> str:

@@ -10,6 +10,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from cnnvit.plural import counted
 from cnnvit.records.status import Standing, clock, seconds_left
 
 LOG_SECONDS = 60
@@ -24,13 +25,18 @@ def summary(rows: list[Standing], at_once: int) -> str:
     if left is None:
         each = " of each tier" * (len(rows[0].job.study.tiers) > 1)
         return f"{counts}; the time left is known once a run{each} has started"
-    return f"{counts}; {clock(left)} of training left, {at_once} at a time" if left else counts
+    if not left:
+        return counts
+    told = f"{counts}; {clock(left)} of training left, {at_once} at a time"
+    if borrowed := sum(row.borrowed for row in rows):
+        return f"{told} (a guess for {counted(borrowed, 'run')} unlike any that has started)"
+    return told
 
 
 def table(rows: list[Standing], bars: bool = False) -> Table:
     grid = Table("run", "id", "state", "done", "left", *[""] * bars, box=None, pad_edge=False)
     for row in rows:
-        left = clock(row.seconds_left) if row.seconds_left else ""
+        left = clock(row.seconds_left) + "?" * row.borrowed if row.seconds_left else ""
         bar = [ProgressBar(1, row.share, width=20)] * bars
         grid.add_row(row.job.title, row.job.spec.id, row.state, f"{row.share:.0%}", left, *bar)
     return grid

@@ -16,6 +16,7 @@ class Standing:
     state: str  # done, published, running, interrupted or missing
     share: float
     seconds_left: float | None  # None until some run of its tier has shown its speed
+    borrowed: bool = False  # whether that speed is another model's, or on other data
 
 
 def clock(seconds: float) -> str:
@@ -41,7 +42,7 @@ def standings(store: Store, jobs: list[Job], use_published: bool = True) -> list
             rows.append(Standing(job, state, share, (1 - share) * _whole(progress)))
         else:
             state = "interrupted" if (run / CHECKPOINT).exists() else "missing"
-            rows.append(Standing(job, "running" if busy else state, 0, _guess(job, seen)))
+            rows.append(Standing(job, "running" if busy else state, 0, *_guess(job, seen)))
     return rows
 
 
@@ -49,12 +50,12 @@ def _whole(progress: Progress) -> float:
     return progress.steps * progress.seconds_per_step
 
 
-def _guess(job: Job, seen: list[tuple[Job, Progress]]) -> float | None:
+def _guess(job: Job, seen: list[tuple[Job, Progress]]) -> tuple[float | None, bool]:
     """A run takes as long as the same model's other seeds, or failing that, its tier's runs."""
     models = job.study.models
     alike = [p for other, p in seen if (other.arch, other.dataset) == (job.arch, job.dataset)]
     known = alike or [p for other, p in seen if models[other.arch].tier == models[job.arch].tier]
-    return sum(map(_whole, known)) / len(known) if known else None
+    return (sum(map(_whole, known)) / len(known), not alike) if known else (None, False)
 
 
 def seconds_left(rows: list[Standing], at_once: int) -> float | None:
