@@ -120,7 +120,7 @@ def _different_source(records: list[Record]) -> list[str]:
     made: dict[tuple[str, Code], list[str]] = {}
     recipes = {record.job.arch: record.job.spec.recipe for record in records}
     for record in records:
-        code = record.completion.attempts[-1].code
+        code = record.attempts[-1].code
         made.setdefault((record.job.arch, code), []).append(record.job.title)
     return [
         f"different training source: {', '.join(made[a])} ({a[1].fingerprint}) against "
@@ -133,7 +133,7 @@ def _different_source(records: list[Record]) -> list[str]:
 
 
 def _notes(records: list[Record]) -> list[str]:
-    attempts = [attempt for record in records for attempt in record.completion.attempts]
+    attempts = [attempt for record in records for attempt in record.attempts]
     notes = []
     if (sources := len({attempt.code.fingerprint for attempt in attempts})) > 1:
         notes.append(

@@ -19,9 +19,7 @@ def setting_of(work: Attempt | Pace) -> str:
 
 
 def training_settings(run: Trained) -> set[str]:
-    """How each attempt that trained an epoch did so."""
-    used = set(run.history["attempt"])
-    return {setting_of(attempt) for attempt in run.completion.attempts if attempt.number in used}
+    return set(map(setting_of, run.attempts))
 
 
 def common_setting(runs: Iterable[Trained]) -> str | None:

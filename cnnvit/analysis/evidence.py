@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cnnvit.metrics import Array
-from cnnvit.records.formats import Completion, DataRecord, ExportRecord, Pace
+from cnnvit.records.formats import Attempt, Completion, DataRecord, ExportRecord, Pace
 from cnnvit.records.timings import Occasion, setting
 from cnnvit.study.datasets import DataName
 from cnnvit.study.identity import Job
@@ -23,6 +23,12 @@ class Trained:
     job: Job
     completion: Completion
     history: pd.DataFrame
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """Those whose epochs are in the run. If their list was deleted, the last stands in."""
+        every, used = self.completion.attempts, set(self.history["attempt"])
+        return [attempt for attempt in every if attempt.number in used] or [every[-1]]
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from cnnvit.notebook.progress import show_progress
 from cnnvit.plural import counted
 from cnnvit.records.pace import lacks_pace, to_pace, write_pace
 from cnnvit.records.run import WEIGHTS, Run
-from cnnvit.records.status import clock
+from cnnvit.records.status import clock, restart_notice
 from cnnvit.records.store import Store
 from cnnvit.records.timings import Occasion, comparable_timings, noise, setting
 from cnnvit.study.datasets import BUILT_IN, NAMES, DataName
@@ -80,6 +80,8 @@ def train(training: Training) -> None:
     epochs = job.spec.recipe.epochs
     how = f"{machine.device}, {machine.precision}, {counted(torch.get_num_threads(), 'thread')}"
     print(f"Training on {how}")
+    if training.run.lost_checkpoint:
+        print(restart_notice(job))
     show_progress(
         f"{job.title} ({how}): epoch {-(-p.step * epochs // p.steps)}/{epochs}, "
         f"step {p.step:,}/{p.steps:,}, {clock(p.seconds_left)} left"

@@ -19,6 +19,7 @@ from cnnvit.pipeline.sharing import Slot
 from cnnvit.plural import counted
 from cnnvit.records.pace import lacks_pace
 from cnnvit.records.run import CHECKPOINT, NOTEBOOK, WEIGHTS
+from cnnvit.records.status import restart_notice
 from cnnvit.records.store import Store
 from cnnvit.records.verify import verify, without_weights
 from cnnvit.study.datasets import BUILT_IN, DataName
@@ -77,7 +78,9 @@ class Plan:
 
     def describe(self) -> str:
         jobs = counted(len(self.jobs), "trial" if self.searching else "run")
-        return f"{self.study.name}: {jobs}, {len(self.to_train())} to train"
+        left = self.to_train()
+        lost = [restart_notice(job) for job in left if self.store.own(job).lost_checkpoint]
+        return "\n".join([f"{self.study.name}: {jobs}, {len(left)} to train", *lost])
 
     def lacking(self, jobs: list[Job] | None = None) -> int:
         """How many evaluations are not stored."""

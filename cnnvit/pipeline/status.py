@@ -8,7 +8,7 @@ from cnnvit.pipeline import view
 from cnnvit.pipeline.slurm import queue
 from cnnvit.records.formats import Attempt
 from cnnvit.records.provenance import cores
-from cnnvit.records.status import Standing, standings
+from cnnvit.records.status import Standing, restart_notice, standings
 from cnnvit.records.store import Store
 from cnnvit.study.schema import Study
 
@@ -25,6 +25,8 @@ def print_status(study: Study, store: Store) -> None:
         tickets, notes = {}, [*notes, str(error)]
     rows = standings(store, jobs)
     for place, row in enumerate(rows):
+        if row.state in ("interrupted", "missing") and store.own(row.job).lost_checkpoint:
+            notes.append(restart_notice(row.job))
         ticket = tickets.get(row.job.spec.folder_name)
         if ticket and row.state not in ("done", "running"):
             if ticket.state:

@@ -49,6 +49,12 @@ class Run:
         return (self / COMPLETE).is_file()
 
     @property
+    def lost_checkpoint(self) -> bool:
+        """Whether it has trained epochs that it cannot go on from."""
+        kept = self.is_complete or (self / CHECKPOINT).exists()
+        return not kept and (self / HISTORY).exists()
+
+    @property
     def is_busy(self) -> bool:
         return is_held(self / LOCK)
 

@@ -23,6 +23,10 @@ def clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
+def restart_notice(job: Job) -> str:
+    return f"{job.title} has lost its {CHECKPOINT}, so it trains from the start."
+
+
 def standings(store: Store, jobs: list[Job], use_published: bool = True) -> list[Standing]:
     seen = [(job, progress) for job in jobs if (progress := store.own(job).progress())]
     rows = []
@@ -38,7 +42,8 @@ def standings(store: Store, jobs: list[Job], use_published: bool = True) -> list
             share = progress.step / progress.steps
             if not busy:  # the unfinished epoch will be repeated
                 epochs = job.spec.recipe.epochs
-                share = progress.step * epochs // progress.steps / epochs
+                saved = progress.step * epochs // progress.steps
+                share = saved / epochs if (run / CHECKPOINT).exists() else 0
             rows.append(Standing(job, state, share, (1 - share) * _whole(progress)))
         else:
             state = "interrupted" if (run / CHECKPOINT).exists() else "missing"

@@ -29,7 +29,7 @@ def provenance(findings: Findings) -> Iterator[Block]:
         if varied:
             yield Prose(f"{evidence.label(arch)}: {settings(own[arch], include=varied)}.", "item")
         if weights := records[0].job.spec.weights:
-            found = {a.pretrained for r in records for a in r.completion.attempts if a.pretrained}
+            found = {a.pretrained for r in records for a in r.attempts if a.pretrained}
             yield Prose(
                 f"{evidence.label(arch)} started from the weights {weights[:40]} (tensor digest "
                 f"{listing(digest[:12] for digest in sorted(found))}), with a new head."
@@ -37,7 +37,6 @@ def provenance(findings: Findings) -> Iterator[Block]:
     for note in evidence.notes:
         yield Prose(note, "note")
     for record in evidence.all_records:
-        attempts = record.completion.attempts
         told = [
             (
                 a.commit or "unknown",
@@ -46,11 +45,11 @@ def provenance(findings: Findings) -> Iterator[Block]:
                 a.precision + ", compiled" * a.compiled,
                 a.hardware,
             )
-            for a in attempts
+            for a in record.attempts
         ]
         distinct = ["; ".join(map(str, dict.fromkeys(each))) for each in zip(*told, strict=True)]
         run = evidence.label(record.job.arch), record.job.seed, record.completion.id
-        rows.append([*run, len(attempts), *distinct])
+        rows.append([*run, len(record.attempts), *distinct])
     made_by = ["Commit", "Source", "torch", "Precision", "Hardware"]
     table = pd.DataFrame(rows, columns=["Model", "Seed", "Run id", "Attempts", *made_by])
     caption = "Every record's checksums were verified. Source is the training code's fingerprint."
