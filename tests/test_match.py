@@ -82,4 +82,7 @@ def test_the_command_prints_a_line_that_passes_the_budget_check(tmp_path, capsys
 def test_the_example_is_matched_and_only_its_own_model_is_left_to_train(tmp_path):
     study, store = load_study(ROOT / "examples/mixer/with-mixer.yaml"), Store(tmp_path)
     assert check_budget(study, 100)["macs_gap"].max() < 0.01
-    assert {job.arch for job in store.jobs(study) if not store.published(job)} == {"mixer"}
+    assert {job.arch for job in store.trials(study) if not store.published(job)} == {"mixer"}
+    for arch in ("cnn", "vit"):
+        winner = store.winner(study, arch, *store.datasets(study))
+        assert all(store.published(winner.with_seed(seed)) for seed in study.seeds)

@@ -1,7 +1,8 @@
-# `paper-short` with a third model. Its six published runs are reused, so only the Mixer trains.
-extends: paper-short
-title: A CNN, a ViT and an MLP-Mixer at matched budgets, shortened
-note: "Shortened: 3 epochs, far from converged."
+# `tuned` with a third model. Its eight published runs are reused, so only the Mixer trains: the two
+# trials that every model gets, and then their winner on two more seeds.
+extends: tuned
+title: A CNN, a ViT and an MLP-Mixer at matched budgets
+note: The CNN's and the ViT's learning rates each won a pilot. The Mixer has the CNN's.
 models:
   mixer:
     model: "mixer.py:Mixer"
