@@ -1,5 +1,6 @@
 # A CNN against a ViT at matched budgets on CIFAR-100: the published protocol in full.
-# Costs about 12 hours on 2 CPU cores with bf16, and over twice that without.
+# Its six runs are published with their weights, so running it only times them. With --retrain it
+# costs about 12 hours on 2 CPU cores with bf16, and over twice that without.
 title: A CNN against a ViT at matched budgets
 data: cifar100
 seeds: [11, 29, 47]
@@ -39,12 +40,30 @@ published:
     - {measure: classes_at_zero, models: vit, figure: [22, 24, 21]}
     - {measure: nll, models: [vit, cnn]}
     - {measure: brier, models: [vit, cnn]}
-    - {measure: ece, models: [cnn, vit], figure: 0.018}  # recovered from the scores
+    - measure: ece
+      models: [cnn, vit]
+      figure: 0.018  # recovered from the scores
+      cause: >-
+        Likely our ViT's dropout, a choice of ours where the publication is silent. That ViT
+        overfits: its validation loss is least near epoch 50, and has risen by about 0.16 at the kept
+        epoch, against 0.04 for the CNN. Binning and the precision of scoring are not the cause, as
+        equal-mass bins and mixed precision each move a run's ECE by under 0.002. More dropout would
+        take new full runs, and has not been tried.
     - {measure: best_epoch, models: cnn, figure: [76, 100]}
     - {measure: best_epoch, models: vit, figure: [81, 98]}
-    - {measure: score, models: cnn, figure: 0.6136}
-    - {measure: score, models: vit, figure: 0.5383}
-    - {measure: score, models: [cnn, vit], figure: 0.0753}
-    - {measure: latency_part, models: [cnn, vit], figure: 0.0701}
-    - {measure: latency_ratio, models: [vit, cnn], figure: 3.3}
-    - {measure: other_parts, models: [cnn, vit], figure: 0.0052}
+    - measure: latency_ratio
+      models: [vit, cnn]
+      figure: 3.3
+      cause: &hardware >-
+        Likely the hardware. On one small image a GPU mostly waits for each operator to be launched,
+        and in mixed precision our ViT runs 236 operators to the CNN's 81, casts included. That is
+        2.9 times as many, near the published ratio of their latencies. We have timed no GPU. On a CPU
+        the ratio depends on the runtime, as this report's table of runtimes shows.
+    - {measure: latency_part, models: [cnn, vit], figure: 0.0701, cause: *hardware}
+    - {measure: score, models: cnn, figure: 0.6136, cause: *hardware}
+    - {measure: score, models: vit, figure: 0.5383, cause: *hardware}
+    - {measure: score, models: [cnn, vit], figure: 0.0753, cause: *hardware}
+    - measure: other_parts
+      models: [cnn, vit]
+      figure: 0.0052
+      cause: The reversed gap in ECE, which at its weight accounts for 0.0067 of the difference.

@@ -233,6 +233,11 @@ def test_across_tiers_the_leader_meets_the_best_of_another_tier(evidence, monkey
 
 
 def test_the_answer_says_when_temperature_scaling_undoes_a_lead_in_calibration(trained):
-    for name, undone in (("tuned", True), ("paper-short", False)):
+    for name, undone in (("tuned", True), ("paper", False)):
         (evidence,) = collect(load_study(name), trained)
         assert ("takes that lead away" in text(blocks(evidence, answer.answer))) == undone
+
+
+def test_a_studys_caution_comes_before_its_answer(tmp_path, trained):
+    (evidence,) = collect(variant(tmp_path, "note: Shortened."), trained)
+    assert text(blocks(evidence, answer.answer)).startswith("Shortened.")

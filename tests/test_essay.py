@@ -14,7 +14,7 @@ from cnnvit.records.store import Store
 from cnnvit.report.sections import essay
 from cnnvit.study.load import load_study
 
-STUDY = "paper-short"
+STUDY = "paper"
 
 
 @pytest.fixture(scope="module")

@@ -62,7 +62,7 @@ def test_one_altered_digit_in_a_notebook_fails(tmp_path):
 
 def test_one_altered_prediction_in_a_record_fails(tmp_path):
     """The record is sealed again, so that only nbval can notice."""
-    study, store = load_study("paper-short"), Store(tmp_path / "runs")
+    study, store = load_study("paper"), Store(tmp_path / "runs")
     job, noise = store.jobs(study)[0], core_stages(study)[1]
     shutil.copytree(store.published(job).folder, store.own(job).folder)
     weights = store.own(job).completion().checksums[WEIGHTS]

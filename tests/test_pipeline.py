@@ -115,9 +115,9 @@ def test_the_published_report_is_rebuilt_without_torch_or_data(tmp_path):
     bare = {**os.environ, "PYTHONPATH": str(tmp_path), "CNNVIT_CACHE": str(tmp_path / "cache")}
     (out := tmp_path / "out").mkdir()
     (out / "mine.txt").write_text("kept")
-    code, told = command(*CNNVIT, "report", "paper-short", "--out", out, env=bare, cwd=ROOT)
-    assert code == 0 and "Shortened" in told and (out / "mine.txt").exists(), told
-    published = ROOT / "reports/paper-short"
+    code, told = command(*CNNVIT, "report", "paper", "--out", out, env=bare, cwd=ROOT)
+    assert code == 0 and "after 100 epochs" in told and (out / "mine.txt").exists(), told
+    published = ROOT / "reports/paper"
     for table in published.glob("tables/*.md"):
         assert (out / "tables" / table.name).read_bytes() == table.read_bytes()
     pd.testing.assert_frame_equal(*(pd.read_csv(f / "results.csv") for f in (out, published)))

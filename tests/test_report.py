@@ -44,7 +44,7 @@ SECTIONS = (
     *(provenance.provenance, provenance.limits),
 )
 AWKWARD = ["<b>", "50%_a&b", "$x$", "=1+1", r"$\frac$", "[1]", "*a|b*", "_é", "#{~^}", "NA"]
-PUBLISHED = ROOT / "reports" / "paper-short"
+PUBLISHED = ROOT / "reports" / "paper"
 
 
 @pytest.fixture(scope="module")
@@ -317,7 +317,7 @@ def test_the_page_stands_alone_in_chromium(tmp_path):
         assert len(each("table", "1")) == len(list(PUBLISHED.glob("tables/*.csv")))
         assert each("nav a", "e.hash") == each("h2", "'#' + e.id")
         assert each("h2", "e.textContent")[0] == "The answer"
-        assert each(".note", "e.textContent")[0].startswith("Shortened")
+        assert "Under the study's weights" in each(".answer", "e.textContent")[0]
         assert each("script, link, pre", "1") == [] and "report.show" not in browser.page_source
         for width in (1400, 500):
             browser.set_window_size(width, 900)

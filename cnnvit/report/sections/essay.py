@@ -1,13 +1,12 @@
 """The sentences of essay.ipynb that hold a number."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
 from cnnvit.analysis import robustness
-from cnnvit.analysis.claims import checks
+from cnnvit.analysis.claims import TIMED, checks
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.story import CNN, PAIR, VIT, lead, untrue
 from cnnvit.errors import Refusal
@@ -17,6 +16,7 @@ from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.sections import deployment, mistakes
 from cnnvit.report.sections.robustness import noise_sweep
 from cnnvit.report.words import MEASURES, RUNTIMES, listing
+from cnnvit.study.schema import Claim
 
 POINTS = MEASURES["clean"]
 
@@ -66,11 +66,20 @@ def answer(findings: Findings) -> Iterator[Block]:
         )
     yield from _pictures(noise_sweep(findings))
     if study.published:
-        found = checks(findings, tuple(c for c in study.published.claims if c.models[1:]))
-        counts = Counter(check.verdict for check in found).most_common()
+        yield from _published(findings, study.published.claims)
+
+
+def _published(findings: Findings, claims: tuple[Claim, ...]) -> Iterator[Block]:
+    """Latency and the score are left to `runtime`, which introduces them."""
+    untimed = tuple(c for c in claims if c.models[1:] and c.measure not in (*TIMED, "other_parts"))
+    names: dict[str, list[str]] = {}
+    for check in checks(findings, untimed):
+        names.setdefault(check.verdict, []).append(MEASURES[check.claim.measure].name)
+    if names:
+        told = " ".join(f"{verdict.capitalize()}: {listing(n)}." for verdict, n in names.items())
         yield Prose(
-            f"The report makes {len(found)} comparisons with a published difference between the "
-            f"two: {'; '.join(f'{verdict}, {count}' for verdict, count in counts)}."
+            "This study repeats a published one. The report sets each published difference "
+            f"between the two beside ours, with a likely cause where they part. {told}"
         )
 
 
@@ -140,5 +149,12 @@ def runtime(findings: Findings) -> Iterator[Block]:
         f"with it, from {margin.min():.4f} to {margin.max():.4f}. Without latency it would lie "
         f"between {(margin - part).min():.4f} and {(margin - part).max():.4f}.".replace("-", "−")
     )
+    if published := findings.evidence.study.published:
+        for claim in published.claims:
+            if (claim.measure, claim.models) == ("latency_ratio", (VIT, CNN)) and claim.figure:
+                yield Prose(
+                    f"In the publication ({published.setting}) the ViT took about "
+                    f"{np.mean(claim.figure):.1f} times as long."
+                )
     caption = "Batch 1, as means over seeds. Each runtime is scored with its own accuracy."
     yield Table("essay-runtimes", caption, table, figures)
