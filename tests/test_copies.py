@@ -7,11 +7,14 @@ from helpers import TINY, reseal
 
 from cnnvit.cli import main
 from cnnvit.lock import locked
+from cnnvit.notebook.parameters import read_parameters
+from cnnvit.notebook.torch_steps import time_study
 from cnnvit.pipeline.plan import Plan, find_datasets
 from cnnvit.records.copies import copy_record
 from cnnvit.records.formats import Completion, ExportRecord
 from cnnvit.records.run import COMPLETE, LOCK, WEIGHTS
 from cnnvit.records.store import Store
+from cnnvit.records.timings import comparable_timings, setting
 from cnnvit.study.stages import all_stages, export_stages
 
 
@@ -80,3 +83,23 @@ def test_a_copy_in_use_or_of_other_weights_is_left_alone(study, behind):
     reseal(record / COMPLETE, Completion, checksums={WEIGHTS: "0" * 64})
     store.catch_up(study)
     assert contents(copy) == before
+
+
+def test_published_timings_of_like_hardware_are_made_anew_once(
+    tmp_path, study, trained, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    jobs, store = trained.jobs(study), Store(tmp_path / "runs")
+    for run in map(trained.own, jobs):
+        copy_record(run, tmp_path / "reports/tiny/records" / run.folder.name, weights=True)
+
+    def newest():
+        return setting(comparable_timings([(job, store.find(job)) for job in jobs])[0])
+
+    sittings = [newest()]
+    for _ in range(2):
+        time_study(read_parameters(study=str(TINY), runs=str(store.folder), device="cpu"))
+        sittings.append(newest())
+    published, first, second = sittings
+    assert published.hardware == first.hardware
+    assert published.measured < first.measured == second.measured

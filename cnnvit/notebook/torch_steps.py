@@ -158,9 +158,17 @@ def export_table(parameters: Parameters) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["run", "file", "points_lost", "latency_ms", "kept"])
 
 
-def _timed_here(runs: list[tuple[Job, Run]], machine: Machine) -> list[Occasion]:
-    """The newest sitting's timings, if it was on this machine and left out no file that is here."""
-    own = [each for each in comparable_timings(runs) if not setting(each).imported]
+def _timed_here(runs: list[tuple[Job, Run]], machine: Machine, store: Store) -> list[Occasion]:
+    """The newest sitting's timings, if it was on this machine and left out no file that is here.
+
+    Published timings are another machine's, even if its hardware has the same name.
+    """
+    own = [
+        each
+        for each in comparable_timings(runs)
+        if not setting(each).imported
+        and not all(store.came_published(job, setting(each)) for job, _ in runs)
+    ]
     newest = [each for each in own if setting(each).measured == setting(own[0]).measured]
     found = {setting(each).runtime: setting(each).hardware for each in newest}
     by_arch = [[run for job, run in runs if job.arch == arch] for arch in runs[0][0].study.models]
@@ -191,11 +199,11 @@ def time_study(parameters: Parameters) -> pd.DataFrame:
     if not all((run / WEIGHTS).exists() for _, run in runs):
         print("Some runs are stored without weights, so only their stored timings can be used.")
         known = comparable_timings(runs)
-    elif parameters.again or not (known := _timed_here(runs, machine)):
+    elif parameters.again or not (known := _timed_here(runs, machine, store)):
         _check_idle(store)
         runs = [(job, store.writable(job)) for job, _ in runs]
         time_runs(runs, machine)
-        known = _timed_here(runs, machine)
+        known = _timed_here(runs, machine, store)
     study = runs[0][0].study
     if lacks_pace(study, store) or (parameters.again and to_pace(study, store)):
         _pace(study, store, machine)

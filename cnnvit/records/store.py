@@ -9,7 +9,7 @@ from cnnvit.errors import Refusal
 from cnnvit.lock import locked
 from cnnvit.records.copies import copy_record, top_up
 from cnnvit.records.files import read_sealed, write_sealed
-from cnnvit.records.formats import DataBinding
+from cnnvit.records.formats import DataBinding, TimingRecord
 from cnnvit.records.run import Run
 from cnnvit.records.verify import verify
 from cnnvit.study.datasets import BUILT_IN, DataName
@@ -32,6 +32,11 @@ class Store:
         """Our copy of the published record, if it has been added to here; else the record."""
         copy = self.folder / COPIES / job.spec.folder_name
         return Run(copy) if copy.is_dir() else _record(job.study, copy.name)
+
+    def came_published(self, job: Job, timing: TimingRecord) -> bool:
+        """Whether the timing came with a published record, and was not made in this folder."""
+        record = None if self.own(job).is_complete else _record(job.study, job.spec.folder_name)
+        return record is not None and timing.measured in {t.measured for t in record.timings()}
 
     def catch_up(self, study: Study, timings: bool = False) -> None:
         """Gives our copies what their published records have gained since, as after an upgrade.
