@@ -322,6 +322,10 @@ def test_the_page_stands_alone_in_chromium(tmp_path):
         for width in (1400, 500):
             browser.set_window_size(width, 900)
             assert each("html", "e.scrollWidth <= e.clientWidth") == [True]
+            tables = each(
+                ".table", "[e.querySelectorAll('tr').length, e.scrollHeight, e.clientHeight]"
+            )
+            assert all((whole > shown + 1) == (rows > 25) for rows, whole, shown in tables)
         assert browser.get_log("browser") == []
 
 
