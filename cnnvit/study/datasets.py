@@ -5,9 +5,14 @@ from cnnvit.study.values import Frozen
 
 
 class DataName(Frozen):
+    """The digest leaves out every name, so those come with the data, as it was last read."""
+
     name: str
     digest: str
     classes: int
+    class_names: tuple[str, ...] = ()  # empty for built-in data, whose records have them
+    leaks: tuple[tuple[str, ...], ...] = ()  # copies of one picture across the data's own splits
+    broken: tuple[str, ...] = ()  # unreadable images that were left out
 
 
 BUILT_IN = {
