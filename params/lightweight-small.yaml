@@ -24,7 +24,7 @@ models:
     model: "torchvision:resnet18"
     weights: "timm:resnet18.a1_in1k"
     label: ResNet18 pretrained
-recipe: {epochs: 3, image_size: 64}
+recipe: {epochs: 3, image_size: 64, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
 evaluation:
   corruptions: false
   robustness_images: 200

@@ -10,6 +10,7 @@ from ruamel.yaml.error import YAMLError
 from cnnvit import places
 from cnnvit.errors import Refusal, nearest
 from cnnvit.study.datasets import NAMES
+from cnnvit.study.normalisation import self_normalised
 from cnnvit.study.schema import Study, StudyFile
 from cnnvit.study.weights import is_file
 
@@ -19,11 +20,12 @@ SUFFIXES = (".yaml", ".yml")
 def load_study(study: str | Path) -> Study:
     """A study by its name in params/, or by its path."""
     path = _find(str(study), places.project(), places.roots())
+    files: list[dict[str, Any]] = []
     try:
-        checked = StudyFile.model_validate(_read(path, ()))
+        checked = StudyFile.model_validate(_read(path, (), files))
     except ValidationError as error:
         raise Refusal(explain(error, f"{path}: ", StudyFile)) from None
-    return Study(path=path, **dict(checked))
+    return Study(path=path, self_normalised=self_normalised(checked, files), **dict(checked))
 
 
 def explain(error: ValidationError, prefix: str, schema: type[BaseModel]) -> str:
@@ -76,7 +78,8 @@ def _other_study(path: Path, key: str, name: object) -> Path:
         raise Refusal(f"{path}: {key}: {error}") from None
 
 
-def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _read(path: Path, children: tuple[Path, ...], files: list[dict[str, Any]]) -> dict[str, Any]:
+    """The merged keys. Each file's own keys are added to `files`, the study's first."""
     if path in children:
         raise Refusal(f"{path}: extends: the studies extend each other in a circle.")
     try:
@@ -94,11 +97,12 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if not isinstance(keys, dict):
         raise Refusal(f"{path} must hold keys and values, such as 'extends: paper'.")
     _anchor_paths(keys, path.parent)
+    files.append(keys)
     if keys.get("baseline") is not None and not children:
         keys["baseline"] = str(_other_study(path, "baseline", keys["baseline"]))
     parent: dict[str, Any] = {}
     if (extends := keys.pop("extends", None)) is not None:
-        parent = _read(_other_study(path, "extends", extends), (*children, path))
+        parent = _read(_other_study(path, "extends", extends), (*children, path), files)
         # A study must say for itself what it is, and whether test data may choose its model.
         for key in ("title", "note", "publish_weights", "baseline", "published"):
             parent.pop(key, None)

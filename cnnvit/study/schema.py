@@ -277,6 +277,7 @@ class StudyFile(Frozen):
 
 class Study(StudyFile):
     path: Path
+    self_normalised: frozenset[str] = frozenset()  # archs fed their checkpoint's mean and deviation
 
     @property
     def name(self) -> str:
