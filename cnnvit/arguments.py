@@ -86,7 +86,8 @@ def make_parser() -> argparse.ArgumentParser:
     }
     run.add_argument("--data", action="append", default=[], **other_data)
     run.add_argument("--jobs", type=_count, metavar="N", help="runs at once; default: automatic")
-    run.add_argument("--retrain", action="store_true", help="ignore published records")
+    text = "ignore published records, and train anew the runs whose code has changed"
+    run.add_argument("--retrain", action="store_true", help=text)
     cluster = run.add_argument_group("on a Slurm cluster")
     cluster.add_argument("--slurm", action="store_true", help="submit the work as jobs, and return")
     cluster.add_argument("--partition", metavar="NAME", help="default: the cluster's")

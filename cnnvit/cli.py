@@ -50,7 +50,7 @@ def _export(options: argparse.Namespace) -> None:
     out, which = options.out.expanduser().absolute(), (options.arch, options.seed, options.int8)
     if options.all and (options.arch or options.seed is not None or options.int8):
         raise Refusal("--all exports every model, seed and runtime: leave out the other choices.")
-    common = *_open(options), out, options.dataset
+    common = *_open(options, follow=True), out, options.dataset
     print(*(export_all(*common) if options.all else export_one(*common, *which)), sep="\n")
     print(f"Folder: {out}")
 
@@ -99,18 +99,24 @@ def _run(options: argparse.Namespace) -> None:
 def _report(options: argparse.Namespace) -> None:
     from cnnvit.shipping.device_timings import take_timings
 
-    study, store = _open(options)
+    study, store = _open(options, follow=True)
     for path in options.timings:
         print(f"Added the timings of {take_timings(study, store, path)}")
     _write_report(study, store, options)
 
 
-def _open(options: argparse.Namespace) -> tuple["Study", "Store"]:
+def _open(options: argparse.Namespace, follow: bool = False) -> tuple["Study", "Store"]:
     from cnnvit import places
     from cnnvit.records.store import Store
     from cnnvit.study.load import load_study
 
-    return load_study(options.study), Store(places.runs(options.runs))
+    study, store = load_study(options.study), Store(places.runs(options.runs))
+    if follow:
+        from cnnvit.pipeline.reuse import follow_data
+
+        for line in follow_data(study, store):
+            print(line)
+    return study, store
 
 
 def _write_report(study: "Study", store: "Store", options: argparse.Namespace) -> None:

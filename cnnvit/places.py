@@ -21,6 +21,11 @@ def in_project(path: str | Path) -> Path:
     return project() / Path(path).expanduser()
 
 
+def code_folders() -> list[Path]:
+    """Where a user's modules are found without being installed, as a notebook's kernel would."""
+    return list(dict.fromkeys([project(), Path.cwd()]))
+
+
 def cache() -> Path:
     moved = os.environ.get("CNNVIT_CACHE")
     return in_project(moved) if moved else user_cache_path("cnnvit")

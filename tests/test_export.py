@@ -65,7 +65,7 @@ def test_each_model_exports_for_any_batch_size(name):
             norm.train().momentum = 1  # with fresh statistics, all images get the same logits
         model(images)
         expected = model.eval()(images[:3]).numpy()
-    content = convert.to_onnx(model, Recipe(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5)))
+    content = convert.to_onnx(model, images[3:8].numpy())
     assert np.ptp(expected, axis=0).max() > 0.01 and b'.py", line' not in content
     found = portable.open_model(content)(images[:3].numpy())
     np.testing.assert_allclose(found, expected, atol=1e-3 * max(1, np.abs(expected).max()))
@@ -77,7 +77,26 @@ def test_a_file_with_other_logits_is_refused():
             return super().forward(x.flatten(1)) + (0.02 if torch.compiler.is_exporting() else 0)
 
     with pytest.raises(convert.Unconvertible, match=r"differ from PyTorch's by 0\.02"):
-        convert.to_onnx(Drifting(192, 3).eval(), Recipe(image_size=8))
+        convert.to_onnx(Drifting(192, 3).eval(), np.ones((3, 3, 8, 8), "f"))
+
+
+@pytest.mark.parametrize("has_data", [True, False])
+def test_a_file_is_checked_on_real_images(tmp_path, study, trained, monkeypatch, has_data):
+    class WrongWhenSmooth(nn.Linear):
+        """Noise never shows its fault."""
+
+        def forward(self, x):
+            middle = x[..., 1:-1, :].flatten(2)
+            smooth = x.diff(dim=2).abs().mean() < 0.8 * middle.std()
+            grey = x.std(dim=1).mean() < 0.5 * middle.std()
+            return super().forward(x.flatten(1)) + (smooth | grey) * torch.compiler.is_exporting()
+
+    if not has_data:
+        monkeypatch.setenv("CNNVIT_CACHE", str(tmp_path))
+    model, job = WrongWhenSmooth(192, 3).eval(), trained.jobs(study)[0]
+    assert convert.to_onnx(model, np.random.default_rng(0).random((16, 3, 8, 8), "f"))
+    with pytest.raises(convert.Unconvertible, match="differ from PyTorch's by 1"):
+        convert.to_onnx(model, exports.real_inputs(job, study.recipe))
 
 
 @pytest.mark.parametrize(
@@ -237,4 +256,4 @@ def test_an_interrupted_conversion_is_not_stored_as_the_models_failure(monkeypat
 
     monkeypatch.setattr(torch.onnx, "export", wrapping)
     with pytest.raises(type(cause)):
-        convert.to_onnx(nn.Flatten(), Recipe())
+        convert.to_onnx(nn.Flatten(), np.ones((3, 3, 8, 8), "f"))

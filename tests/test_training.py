@@ -12,6 +12,7 @@ import cnnvit
 from cnnvit.data.dataset import open_dataset
 from cnnvit.errors import Refusal
 from cnnvit.evaluation.scorer import open_scorer
+from cnnvit.records import provenance
 from cnnvit.records import run as files
 from cnnvit.records.provenance import disagreements
 from cnnvit.records.store import Store
@@ -171,20 +172,17 @@ def test_no_step_waits_for_the_device(monkeypatch):
         next(steps)  # the epoch's end
 
 
-def test_the_probes_tell_a_change_from_a_refactor(study, monkeypatch):
-    def probe(recipe=study.recipe, fingerprint="other", **args):
-        args = {**study.models["vit"].args, **args}
-        code = probes.describe_code(
-            lambda: cnnvit.build_model("vit", 10, image_size=8, **args), recipe, 10
-        )
-        return code.model_copy(update={"fingerprint": fingerprint})
+def test_the_probes_tell_a_change_from_a_refactor(tmp_path):
+    def probe(keys=""):
+        job = Store(tmp_path).jobs(variant(tmp_path, keys))[-1]
+        return probes.describe_job(job, 1000)
 
-    first = probe(fingerprint="first")
+    first = probe()
     assert disagreements(first, probe(), same_model=True) == []
-    for change in ({"weight_decay": 0}, {"clip_norm": 100}, {"flip": True}, {"crop_padding": 2}):
-        changed = probe(study.recipe.model_copy(update=change))
+    for change in ("weight_decay: 0", "clip_norm: 100", "flip: true", "crop_padding: 2"):
+        changed = probe(f"recipe: {{{change}}}")
         assert "the trainer" in disagreements(first, changed, same_model=False)[0]
-    other_model = probe(heads=4)
+    other_model = probe("models: {vit: {args: {heads: 4}}}")
     assert disagreements(first, other_model, same_model=False) == []
     assert "the model" in disagreements(first, other_model, same_model=True)[0]
 
@@ -192,8 +190,8 @@ def test_the_probes_tell_a_change_from_a_refactor(study, monkeypatch):
 def test_a_changed_trainer_may_not_resume(tmp_path, study, trained, monkeypatch):
     store = Store(tmp_path)
     interrupt(job := store.jobs(study)[0], store, cpu(), 1)
-    monkeypatch.setattr(probes, "training_fingerprint", lambda: "edited")
-    with monkeypatch.context() as patch, pytest.raises(Refusal, match="different training source"):
+    monkeypatch.setattr(provenance, "training_fingerprint", lambda: "edited")
+    with monkeypatch.context() as patch, pytest.raises(Refusal, match="trainer behaves differ"):
         patch.setattr(loop, "learning_rate", lambda *_: 1e-3)
         train(job, store)
     assert train(job, store).checked(files.WEIGHTS) == trained.own(job).checked(files.WEIGHTS)

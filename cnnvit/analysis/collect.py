@@ -38,13 +38,15 @@ def collect(study: Study, store: Store) -> list[Evidence]:
         timings = comparable_timings([(job, store.find(job)) for job in jobs])
         by_arch = {arch: [r for r in records if r.job.arch == arch] for arch in study.models}
         trials: dict[str, list[Trained]] = {}
-        for trial in store.trials(study, [dataset]):  # finding the winners has verified them
+        # Finding the winners has verified them.
+        for trial in (trial for trial in store.trials(study) if trial.dataset == dataset):
             run = store.find(trial)
             trials.setdefault(trial.arch, []).append(
                 Trained(trial, run.completion(), run.history())
             )
         notes, pace = _notes(records), find_pace(study, store)
-        found.append(Evidence(study, dataset, by_arch, labels, timings, notes, trials, pace))
+        as_run = jobs[0].study
+        found.append(Evidence(as_run, dataset, by_arch, labels, timings, notes, trials, pace))
     if reasons:
         raise Refusal("\n- ".join([f"{study.name} cannot be reported:", *reasons]))
     return found
@@ -109,37 +111,66 @@ def _absence(job: Job, run: Run, store: Store) -> str:
 def _different_splits(records: list[Record]) -> list[str]:
     return [
         f"{record.job.title}: different split: it held out other validation images than "
-        f"{records[0].job.title}. Delete the older run, and `cnnvit run` trains it again."
+        f"{records[0].job.title}. `cnnvit run` with --retrain trains the older one again."
         for record in records
         if record.completion.data.split_digest != records[0].completion.data.split_digest
     ]
 
 
+Version = tuple[str, Code]  # an arch, and code that trained it
+
+
+def _versions(records: list[Record]) -> dict[Version, list[Record]]:
+    made: dict[Version, list[Record]] = {}
+    for record in records:
+        for code in dict.fromkeys(attempt.code for attempt in record.attempts):
+            made.setdefault((record.job.arch, code), []).append(record)
+    return made
+
+
+def _share_probe(a: list[Record], b: list[Record]) -> bool:
+    return a[0].job.spec.recipe == b[0].job.spec.recipe
+
+
 def _different_source(records: list[Record]) -> list[str]:
     """Compares each two versions of the code once, however many runs they made."""
-    made: dict[tuple[str, Code], list[str]] = {}
-    recipes = {record.job.arch: record.job.spec.recipe for record in records}
-    for record in records:
-        code = record.attempts[-1].code
-        made.setdefault((record.job.arch, code), []).append(record.job.title)
+    made = _versions(records)
+    named = {
+        version: f"{', '.join(run.job.title for run in runs)} ({version[1].fingerprint})"
+        for version, runs in made.items()
+    }
     return [
-        f"different training source: {', '.join(made[a])} ({a[1].fingerprint}) against "
-        f"{', '.join(made[b])} ({b[1].fingerprint}): {'; '.join(reasons)}. "
-        "Delete the older runs, or for published ones add --retrain, and `cnnvit run` again."
+        f"different training source: {named[a]} against {named[b]}: {'; '.join(reasons)}. "
+        "`cnnvit run` with --retrain trains anew those that today's code would not make."
         for a, b in combinations(made, 2)
-        if recipes[a[0]] == recipes[b[0]]  # a probe is of one recipe
+        if _share_probe(made[a], made[b])
+        # Before 0.4.0, which added the split, a probe was kept even if it could not be repeated.
+        and (a[1].split or b[1].split or a[1].fingerprint != b[1].fingerprint)
         and (reasons := disagreements(a[1], b[1], same_model=a[0] == b[0]))
     ]
+
+
+def _sources_note(records: list[Record]) -> str:
+    """Says which versions of the code were held against each other, and which could not be."""
+    made = _versions(records)
+    pairs = [(a, b) for a, b in combinations(made, 2) if a[1].fingerprint != b[1].fingerprint]
+    shared = [(a, b) for a, b in pairs if _share_probe(made[a], made[b])]
+    count = len({code.fingerprint for _, code in made})
+    told = [f"The runs were made by {count} versions of the training source."]
+    if shared:
+        of_models = any(a[0] == b[0] and a[1].model_probe and b[1].model_probe for a, b in shared)
+        models = ", and so do a model's between its own runs" * of_models
+        told.append(f"Between runs of one recipe, the trainer's probes agree{models}.")
+    if len(shared) < len(pairs):
+        told.append("Runs of different recipes share no probe, so their code was not compared.")
+    return " ".join(told)
 
 
 def _notes(records: list[Record]) -> list[str]:
     attempts = [attempt for record in records for attempt in record.attempts]
     notes = []
-    if (sources := len({attempt.code.fingerprint for attempt in attempts})) > 1:
-        notes.append(
-            f"The runs were made by {sources} versions of the training source. Their probes "
-            "agree, so they compute the same thing and are compared."
-        )
+    if len({attempt.code.fingerprint for attempt in attempts}) > 1:
+        notes.append(_sources_note(records))
     if len({(attempt.hardware, attempt.precision) for attempt in attempts}) > 1:
         notes.append(
             "The runs were trained on different hardware or in different precisions. Their "

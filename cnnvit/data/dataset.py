@@ -45,6 +45,7 @@ class Dataset:
     groups: list[str] | None
     splits: dict[str, Split]
     broken: list[str]  # unreadable images that were left out
+    keeps_copies: bool = False  # whether copies played a part in a split that was made here
 
     @property
     def split_digest(self) -> str:

@@ -16,12 +16,11 @@ from torch import nn
 
 from cnnvit.errors import NO_ROOM
 from cnnvit.metrics import Array
-from cnnvit.portable import normalised, open_model
-from cnnvit.study.recipe import Recipe
+from cnnvit.portable import open_model
 
 METHODS = ("static", "dynamic")
 TOLERANCE = 1e-3  # of the largest logit; a faithful file is within about 1e-6
-TRACED_BATCH, CHECKED_BATCHES = 2, (1, 5)
+TRACED_BATCH = 2
 CALIBRATION_BATCH = 8
 
 
@@ -54,13 +53,12 @@ def _converting() -> Iterator[None]:
         logging.disable(before)
 
 
-def to_onnx(model: nn.Module, recipe: Recipe) -> bytes:
-    """For any batch size. `model` is on the CPU, in evaluation mode."""
-    size, rng = recipe.image_size, np.random.default_rng(0)
-    traced, *checked = (
-        normalised(rng.integers(256, size=(count, size, size, 3)), recipe.mean, recipe.std)
-        for count in (TRACED_BATCH, *CHECKED_BATCHES)
-    )
+def to_onnx(model: nn.Module, inputs: Array) -> bytes:
+    """For any batch size. `model` is on the CPU, in evaluation mode.
+
+    The file is checked on `inputs`, real images: on noise, a network may leave whole layers idle.
+    """
+    traced, checked = inputs[:TRACED_BATCH], (inputs[:1], inputs)
     with _converting():
         program = torch.onnx.export(
             model,

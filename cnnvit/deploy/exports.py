@@ -12,17 +12,19 @@ from cnnvit import portable
 from cnnvit.data.dataset import Dataset, is_cached, open_dataset
 from cnnvit.data.split import spread
 from cnnvit.deploy.convert import METHODS, Unconvertible, to_int8, to_onnx
-from cnnvit.evaluation.scorer import Scorer, load_model
+from cnnvit.evaluation.scorer import Scorer, load_model, open_own_split
 from cnnvit.evaluation.stages import evaluate
 from cnnvit.lock import locked
+from cnnvit.metrics import Array
 from cnnvit.records.files import write_atomic
 from cnnvit.records.formats import ExportRecord, Trial
 from cnnvit.records.run import LOCK, WEIGHTS, Run
 from cnnvit.study.identity import Job
+from cnnvit.study.recipe import Recipe
 from cnnvit.study.stages import Stage, export_stages
 from cnnvit.training.device import Machine
 
-CALIBRATION_IMAGES = 256
+CALIBRATION_IMAGES, CHECKED_IMAGES = 256, 16
 MOST_LOST = 0.01  # of validation top-1
 CPU = Machine(torch.device("cpu"), "fp32")
 
@@ -66,13 +68,30 @@ def _make_files(job: Job, run: Run) -> None:
     with locked(run / LOCK, f"Another process is working on {job.title}."):
         if run.lacks_file("onnx"):
             try:
-                _store(run, "onnx", to_onnx(load_model(job, run), recipe))
+                _store(run, "onnx", to_onnx(load_model(job, run), real_inputs(job, run.recipe())))
             except Unconvertible as error:
                 _store(run, "onnx", None, failure=f"it cannot be exported to ONNX ({error})")
         if "int8" in asked and has_data and run.lacks_file("int8"):
+            dataset = open_own_split(job, run)
             for stage in export_stages(job.study, "int8"):  # those of an earlier file
                 (run / f"eval/{stage.name}.json").unlink(missing_ok=True)
-            _quantise(job, run, open_dataset(job.dataset.digest, recipe))
+            _quantise(job, run, dataset)
+
+
+def real_inputs(job: Job, recipe: Recipe) -> Array:
+    """Validation images. Without the data, parts of the two photographs that scikit-learn ships."""
+    if is_cached(job.dataset.digest, recipe):
+        held = open_dataset(job.dataset.digest, recipe).splits["validation"]
+        images = held[spread(len(held), CHECKED_IMAGES)].images()
+    else:
+        from sklearn.datasets import load_sample_images
+
+        halves = [
+            half for photo in load_sample_images().images for half in np.array_split(photo, 2)
+        ]
+        parts = [part for half in halves for part in np.array_split(half, 4, axis=1)]
+        images = np.stack([portable.resize(part, recipe.image_size) for part in parts])
+    return portable.normalised(images, recipe.mean, recipe.std)
 
 
 def _load(runtime: str, job: Job, run: Run) -> nn.Module:
@@ -108,7 +127,7 @@ def choose(trials: tuple[Trial, ...]) -> Trial | None:
 def _quantise(job: Job, run: Run, dataset: Dataset) -> None:
     if (plain := run.export("onnx")) and plain.failure:
         return _store(run, "int8", None, plain.failure)
-    recipe, train = job.spec.recipe, dataset.splits["train"]
+    recipe, train = run.recipe(), dataset.splits["train"]
     images = train[spread(len(train), CALIBRATION_IMAGES)].images()
     inputs = portable.normalised(images, recipe.mean, recipe.std)
     files, reasons = {}, []
@@ -131,7 +150,8 @@ def _try(job: Job, run: Run, dataset: Dataset, files: dict[str, bytes]) -> Itera
     openers = [partial(portable.open_model, f, settings.timing.threads) for f in files.values()]
     timings = portable.take_turns(openers, validation.size, warmups=3, repeats=25)
     for (method, content), timing in zip(files.items(), timings, strict=True):
-        scorer, step, right = Scorer(job, Exported(content), CPU), settings.batch_size, 0
+        scorer = Scorer(job, run.recipe(), Exported(content), CPU)
+        step, right = settings.batch_size, 0
         for part in (validation[at : at + step] for at in range(0, len(validation), step)):
             right += int((scorer.logits(part.images()).argmax(axis=1) == part.labels).sum())
         lost = (int(plain.sum()) - right) / len(validation)

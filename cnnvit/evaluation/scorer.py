@@ -7,18 +7,20 @@ from dataclasses import dataclass, replace
 import torch
 from safetensors.torch import load
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from cnnvit.data.augment import channel_statistics, normalise
+from cnnvit.data.dataset import Dataset, open_dataset
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 from cnnvit.models.budget import build_arch
 from cnnvit.records.run import WEIGHTS, Run
-from cnnvit.records.verify import verify, without_weights
+from cnnvit.records.verify import OTHER_SPLIT, Outdated, verify, without_weights
 from cnnvit.study.identity import Job
+from cnnvit.study.recipe import Recipe
+from cnnvit.training.batch_norm import batch_norms, shuffled_batches
 from cnnvit.training.device import Machine
 from cnnvit.training.fast import accelerated, place
-from cnnvit.training.loop import batch_sizes, predict
+from cnnvit.training.loop import fit_statistics, predict, seed_epoch
+from cnnvit.training.probes import same_outputs
 
 Loader = Callable[[Job, Run], nn.Module]
 
@@ -30,52 +32,53 @@ def load_model(job: Job, run: Run) -> nn.Module:
     verify(run, job.spec)
     if not (run / WEIGHTS).exists():
         raise Refusal(without_weights(run))
+    seed_epoch(job.seed, 0)  # so that whatever a model draws, but does not save, is as it was
     model = build_arch(job.study, job.arch, job.dataset.classes, loaded=False)
     try:
         model.load_state_dict(load(run.checked(WEIGHTS)), strict=True)
-    except RuntimeError as error:
-        raise Refusal(f"{run / WEIGHTS} does not fit today's {job.arch}: {error}") from None
+    except RuntimeError:
+        raise Outdated({job.title: ["its weights do not fit today's network"]}) from None
+    recorded = run.completion().outputs
+    if recorded and not same_outputs(model, job.spec.recipe.image_size, recorded):
+        raise Outdated({job.title: ["with its weights, today's network gives other logits"]})
     return model.eval()
+
+
+def open_own_split(job: Job, run: Run) -> Dataset:
+    """The data as the run was trained on it. Under another split, it would meet training images."""
+    dataset = open_dataset(job.dataset.digest, job.spec.recipe)
+    if dataset.split_digest != run.completion().data.split_digest:
+        raise Outdated({job.title: [OTHER_SPLIT]})
+    return dataset
 
 
 @dataclass(frozen=True)
 class Scorer:
     job: Job
+    recipe: Recipe  # with the mean and deviation that the model was fed
     model: nn.Module
     machine: Machine
 
     def logits(self, images: Array) -> Array:
         """(count, size, size, 3) images, uint8 or 0-1 -> (count, classes)."""
-        recipe, batch_size = self.job.spec.recipe, self.job.study.evaluation.batch_size
+        batch_size = self.job.study.evaluation.batch_size
         exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
         with accelerated(self.model, self.machine), exact:
             pixels = torch.from_numpy(images)
-            return predict(self.model, pixels, recipe, self.machine, batch_size).numpy()
+            return predict(self.model, pixels, self.recipe, self.machine, batch_size).numpy()
 
     @property
     def has_batch_norm(self) -> bool:
-        return bool(_batch_norms(self.model))
+        return bool(batch_norms(self.model))
 
-    @torch.no_grad()
     def adapted(self, images: Array) -> "Scorer":
         """A copy whose BatchNorm statistics are those of `images`. No weight or label is used."""
-        model, recipe = copy.deepcopy(self.model).eval(), self.job.spec.recipe
-        for norm in _batch_norms(model):
-            norm.reset_running_stats()
-            norm.momentum = None  # a plain average over the batches
-            norm.train()
-        statistics = channel_statistics(recipe, self.machine.device, self.machine.dtype)
-        # Images are stored by class, and a batch of one class would understate the variance.
-        order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
-        for batch in torch.from_numpy(images)[order].split(batch_sizes(len(images), 128)):
-            model(normalise(batch.to(self.machine.device), statistics))
-        return replace(self, model=model.eval())
+        model, batches = copy.deepcopy(self.model), shuffled_batches(len(images))
+        fit_statistics(model, torch.from_numpy(images), batches, self.recipe, self.machine)
+        return replace(self, model=model)
 
 
 def open_scorer(job: Job, run: Run, machine: Machine, load: Loader = load_model) -> Scorer:
     exact = Machine(machine.device, "fp32")
-    return Scorer(job, place(load(job, run), exact), exact)
-
-
-def _batch_norms(model: nn.Module) -> list[_BatchNorm]:
-    return [m for m in model.modules() if isinstance(m, _BatchNorm) and m.track_running_stats]
+    model = place(load(job, run), exact)
+    return Scorer(job, run.recipe(), model, exact)

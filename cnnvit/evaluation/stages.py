@@ -8,10 +8,10 @@ import pandas as pd
 from scipy.optimize import minimize_scalar
 
 from cnnvit import metrics
-from cnnvit.data.dataset import Dataset, open_dataset
+from cnnvit.data.dataset import Dataset
 from cnnvit.errors import Refusal
 from cnnvit.evaluation.conditions import adaptation_images, chunks
-from cnnvit.evaluation.scorer import Loader, Scorer, load_model, open_scorer
+from cnnvit.evaluation.scorer import Loader, Scorer, load_model, open_own_split, open_scorer
 from cnnvit.lock import locked
 from cnnvit.metrics import Array
 from cnnvit.records.run import LOCK, WEIGHTS, Run
@@ -37,8 +37,7 @@ def evaluate(
             keep_freed_memory()
             for run in lacking.keys() - scorers.keys():
                 scorers[run] = open_scorer(lacking[run], run, machine, load)
-            job = runs[0][0]
-            dataset = open_dataset(job.dataset.digest, job.spec.recipe)
+                dataset = open_own_split(lacking[run], run)  # the same for all of them
             _evaluate_stage(stage, {run: scorers[run] for run in lacking}, dataset)
         yield stage
 

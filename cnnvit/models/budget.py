@@ -1,27 +1,26 @@
 """Checks a study's models before any training: that they fit the data, and their budgets."""
 
-from typing import Any
-
 import pandas as pd
 import torch
 from torch import nn
 
 from cnnvit.errors import Refusal
-from cnnvit.models.build import build_model, build_unloaded
+from cnnvit.models.build import build_start, build_unloaded
 from cnnvit.models.cost import count_macs, count_params
 from cnnvit.study.schema import Study
 
 
-def build_arch(study: Study, arch: str, classes: int, loaded: bool = True) -> nn.Module:
+def build_arch(
+    study: Study, arch: str, classes: int, loaded: bool = True, fair: bool = True
+) -> nn.Module:
     """Unless `loaded`, a pretrained model is left with random weights, and nothing is fetched."""
     entry, size = study.models[arch], study.recipe.image_size
     try:
         for key in sorted(entry.args.keys() & {"num_classes", "image_size"}):
             raise Refusal(f"leave {key} out of args: it comes from the data and the recipe.")
-        if not (loaded and entry.weights):
+        if not loaded:
             return build_unloaded(entry.model, classes, size, entry.args, entry.weights)
-        args: dict[str, Any] = {**entry.args, "weights": entry.weights}
-        return build_model(entry.model, classes, image_size=size, **args)
+        return build_start(entry.model, classes, size, entry.args, entry.weights, fair)
     except Refusal as error:
         raise Refusal(f"{study.path}: models.{arch}: {error}") from error
 

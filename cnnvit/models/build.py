@@ -1,20 +1,18 @@
 """A model's name -> a module with a fresh head."""
 
 import inspect
-import sys
 from collections.abc import Callable
-from importlib import import_module, util
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from cnnvit import places
 from cnnvit.errors import Refusal, nearest
 from cnnvit.models.cnn import CNN
 from cnnvit.models.libraries import LOADING_ARGS, library_maker
-from cnnvit.models.pretrained import load_body, read_weights
+from cnnvit.models.own import import_own
+from cnnvit.models.pretrained import find_head, load_body, read_weights, tame_head
 from cnnvit.models.vit import ViT
 from cnnvit.study.weights import LIBRARIES, is_file, split_tag
 
@@ -35,11 +33,21 @@ def build_model(
     `weights`, a tag or a file, fill every layer but the head.
     """
     name, weights = split_tag(name, str(weights) if weights else None)
-    model = build_unloaded(name, num_classes, image_size, args, weights)
-    if weights:
+    return build_start(name, num_classes, image_size, args, weights)
+
+
+def build_start(
+    name: str, classes: int, size: int, args: dict[str, Any], weights: str | None, fair: bool = True
+) -> nn.Module:
+    """As training starts from it. Unless `fair`, the head is left as its maker drew it."""
+    model = build_unloaded(name, classes, size, args, weights)
+    if weights or name.partition(":")[0] in LIBRARIES:
         with torch.random.fork_rng(devices=[]):  # so a twin from scratch meets the same draws
-            wider = build_unloaded(name, num_classes + 1, image_size, args, weights)
-            load_body(model, wider, read_weights(name, weights, image_size))
+            head = find_head(model, build_unloaded(name, classes + 1, size, args, weights))
+            if weights:
+                load_body(model, head, read_weights(name, weights, size))
+        if fair:
+            tame_head(model, head)
     return model
 
 
@@ -81,22 +89,8 @@ def find_maker(name: str, image_size: int, published: bool = False) -> Callable[
         return BUILT_IN[name]
     if origin in LIBRARIES:
         return library_maker(origin, attribute, image_size, published)
-    try:
-        module = _import_file(origin) if origin.endswith(".py") else import_module(origin)
-    except ModuleNotFoundError as error:
-        raise Refusal(f"{name} needs {error.name}, which is not installed.") from None
+    module = import_own(origin)
     known = [key for key, value in vars(module).items() if callable(value)]
     if attribute not in known:
         raise Refusal(f"{Path(origin).name} has no {attribute!r}. {nearest(attribute, known)}")
     return getattr(module, attribute)
-
-
-def _import_file(file: str) -> Any:
-    path = places.in_project(file)
-    spec = util.spec_from_file_location(f"cnnvit_own_{path.stem}", path)
-    if not (path.is_file() and spec and spec.loader):
-        raise Refusal(f"There is no model file {path}.")
-    sys.modules[spec.name] = module = util.module_from_spec(spec)
-    # Compiled from the source each time: a cached .pyc could be older than the run's id says.
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    return module

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from cnnvit.errors import Refusal, nearest
+from cnnvit.study.recipe import Normalisation
 
 # Weights that came in through these would be missing from the run's record.
 LOADING_ARGS = {"weights", "pretrained", "checkpoint_path", "pretrained_cfg_overlay"}
@@ -42,16 +43,30 @@ def library_maker(library: str, name: str, size: int, pretrained: bool) -> Calla
     return partial(module.get_model, name, **defaults)
 
 
-def published_weights(library: str, name: str, tag: str, size: int) -> dict[str, Tensor]:
-    """Downloaded by the library into its own cache, and adapted by it where it can."""
+def published_pairs(library: str, name: str) -> dict[str, Normalisation]:
+    """Each tag, and the mean and deviation that its weights were trained with."""
     module = _library(library, name)
     if library == "timm":
-        tags = [full.partition(".")[2] for full in module.list_pretrained(f"{name}.*")]
+        tagged = module.list_pretrained(f"{name}.*")
+        found = {full.partition(".")[2]: module.get_pretrained_cfg(full) for full in tagged}
+    else:
+        found = {weights.name: weights.transforms() for weights in module.get_model_weights(name)}
+    # A checkpoint of grey images has one value for all channels.
+    return {
+        tag: Normalisation(mean=(*each.mean,) * (n := 3 // len(each.mean)), std=(*each.std,) * n)
+        for tag, each in found.items()
+        if len(each.mean) in (1, 3)
+    }
+
+
+def published_weights(library: str, name: str, tag: str, size: int) -> dict[str, Tensor]:
+    """Downloaded by the library into its own cache, and adapted by it where it can."""
+    tags = published_pairs(library, name)
+    if library == "timm":
         load = partial(library_maker(library, name, size, True), pretrained_cfg=tag)
         load = partial(load, pretrained=True)
     else:
-        tags = [weights.name for weights in module.get_model_weights(name)]
-        load = partial(module.get_model, name, weights=tag)
+        load = partial(_library(library, name).get_model, name, weights=tag)
     if tag not in tags:
         raise Refusal(
             f"{library}:{name} has no weights tagged {tag!r}. Give a weights file, or an exact "

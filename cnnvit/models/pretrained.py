@@ -1,30 +1,65 @@
-"""Puts pretrained weights into every layer of a model but its head."""
+"""Pretrained weights: what they expect, and how they go into every layer but the head."""
 
 import hashlib
+import json
 import pickle
+from contextlib import suppress
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from cnnvit import places
 from cnnvit.errors import Refusal
-from cnnvit.models.libraries import published_weights
+from cnnvit.models.libraries import published_pairs, published_weights
+from cnnvit.study.recipe import Normalisation
 from cnnvit.study.weights import LIBRARIES, is_file
+
+PAIR_KEY = "normalisation"  # in the metadata of a run's weights
+LARGE_HEAD = 2  # times the deviation of torch's own linear layer
+
+
+def _published_as(model: str, weights: str) -> tuple[str, str, str]:
+    """The library, the model's name there and the tag."""
+    library, _, name = model.partition(":")
+    if weights.startswith("timm:"):
+        library, (name, _, weights) = "timm", weights.removeprefix("timm:").partition(".")
+    if library not in LIBRARIES:
+        raise Refusal(f"{model} has no tags: weights must be a .safetensors, .pt or .pth file.")
+    return library, name, weights
 
 
 def read_weights(model: str, weights: str, image_size: int) -> dict[str, Tensor]:
     """`weights` is a file, a tag of the model's own library, or timm:NAME.TAG."""
     if is_file(weights):
         return _read_file(places.in_project(weights))
+    return published_weights(*_published_as(model, weights), image_size)
+
+
+def trained_with(model: str, weights: str) -> Normalisation | None:
+    """The mean and deviation that these weights expect; None if nothing tells."""
+    if not is_file(weights):
+        library, name, tag = _published_as(model, weights)
+        return published_pairs(library, name).get(tag)
+    path = places.in_project(weights)
+    with suppress(SafetensorError, OSError), safe_open(path, "pt") as file:
+        if pair := (file.metadata() or {}).get(PAIR_KEY):
+            return Normalisation.model_validate_json(pair)
+    # An older run has its pair in spec.json, and a download from the Hub in config.json.
+    for beside, key in (("spec.json", "recipe"), ("config.json", "pretrained_cfg")):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            keys = json.loads(path.with_name(beside).read_bytes())[key]
+            return Normalisation(mean=keys["mean"], std=keys["std"])
     library, _, name = model.partition(":")
-    if weights.startswith("timm:"):
-        library, (name, _, weights) = "timm", weights.removeprefix("timm:").partition(".")
-    if library not in LIBRARIES:
-        raise Refusal(f"{model} has no tags: weights must be a .safetensors, .pt or .pth file.")
-    return published_weights(library, name, weights, image_size)
+    pairs = set(published_pairs(library, name).values()) if library in LIBRARIES else set()
+    if len(pairs) > 1:
+        raise Refusal(
+            f"{path} does not say which mean and deviation it was trained with, and {model}'s "
+            "published weights differ in them. Set recipe.mean and recipe.std."
+        )
+    return next(iter(pairs), None)
 
 
 def _read_file(path: Path) -> dict[str, Tensor]:
@@ -42,10 +77,24 @@ def _read_file(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def load_body(model: nn.Module, wider: nn.Module, tensors: dict[str, Tensor]) -> None:
+def find_head(model: nn.Module, wider: nn.Module) -> set[str]:
     """`wider` is the model with one more class: the tensors whose shapes differ are the head."""
-    own, other = model.state_dict(), wider.state_dict()
-    head = {key for key, value in own.items() if value.shape != other[key].shape}
+    other = wider.state_dict()
+    return {key for key, value in model.state_dict().items() if value.shape != other[key].shape}
+
+
+def tame_head(model: nn.Module, head: set[str]) -> None:
+    """Some libraries scale a head by its outputs, which suits a thousand classes. With four, its
+    first logits are so large that their gradients wreck the layers below."""
+    for key, weight in model.state_dict().items():
+        if key in head and weight.ndim > 1 and weight.is_floating_point():
+            usual = (3 * weight[0].numel()) ** -0.5
+            if (found := weight.std()) > LARGE_HEAD * usual:
+                weight.mul_(usual / found)
+
+
+def load_body(model: nn.Module, head: set[str], tensors: dict[str, Tensor]) -> None:
+    own = model.state_dict()
     # The wrappers of torch.compile and DataParallel leave these in a saved model's names.
     if not own.keys() & tensors.keys():
         tensors = {

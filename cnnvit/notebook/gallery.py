@@ -15,7 +15,11 @@ def gallery(findings: Findings) -> Iterator[Block]:
     if not is_cached(dataset.digest, study.recipe):
         yield Prose(f"The images of {dataset.name} are not on this machine, so none is shown.")
         return
-    test = open_dataset(dataset.digest, study.recipe).splits["test"]
+    today = open_dataset(dataset.digest, study.recipe)
+    if today.split_digest != findings.evidence.data.split_digest:
+        yield Prose("These runs held out other images than today's split does, so none is shown.")
+        return
+    test = today.splits["test"]
 
     def pictures(rows: Array) -> tuple[Array, Array]:
         clean = test[rows].images()

@@ -7,11 +7,13 @@ from statistics import median
 import pandas as pd
 import torch
 
+from cnnvit import places
 from cnnvit.data.cache import prepare
 from cnnvit.data.dataset import is_cached, open_dataset
 from cnnvit.deploy.latency import time_runs
 from cnnvit.deploy.pace import measure_pace
 from cnnvit.errors import Refusal
+from cnnvit.evaluation.review import adopt, check
 from cnnvit.evaluation.stages import evaluate
 from cnnvit.models.budget import check_budget
 from cnnvit.notebook.parameters import Parameters
@@ -44,7 +46,8 @@ def plan_training(parameters: Parameters) -> Training:
     plan_job(study, parameters.arch, parameters.seed, BUILT_IN["digits"], parameters.trial)
     if len(study.data) > 1 and not parameters.data:
         raise Refusal(f"{study.name} has several data sets: choose one with -p data NAME.")
-    dataset = prepare(parameters.data or study.data[0], study.recipe.image_size, study.skip_broken)
+    source = parameters.data or study.data[0]
+    dataset = prepare(source, study.recipe.image_size, study.skip_broken)
     whole = parameters.model_copy(update={"epochs": None}).load()
     job = plan_job(study, parameters.arch, parameters.seed, dataset, parameters.trial)
     if study.search and not job.trial:
@@ -55,7 +58,12 @@ def plan_training(parameters: Parameters) -> Training:
         job = plan_job(study, job.arch, job.seed, dataset, winner.trial).with_seed(job.seed)
     cost = check_budget(study, dataset.classes).loc[job.arch]
     if len(study.data) == 1:
-        parameters.store.bind(study, [dataset], keep_others=True)
+        where = source if source in NAMES else str(places.in_project(source))
+        parameters.store.bind(study, {dataset: where}, keep_others=True)
+    for line in adopt(parameters.store, [job]):
+        print(line)
+    if (run := parameters.store.own(job)).is_complete:
+        check([(job, run)], reuse=True)
 
     recipe = job.spec.recipe
     splits = open_dataset(dataset.digest, recipe).splits
@@ -72,7 +80,7 @@ def plan_training(parameters: Parameters) -> Training:
     if (epochs := whole.recipe.epochs) != recipe.epochs:
         length = counted(epochs, "epoch")
         print(f"{study.name} has {length}, so this run does not count towards it.")
-    return Training(job, parameters.store.own(job), machine)
+    return Training(job, run, machine)
 
 
 def train(training: Training) -> None:
@@ -121,6 +129,7 @@ def evaluate_study(parameters: Parameters) -> None:
     for dataset, pairs in groupby(_finished_runs(parameters), lambda pair: pair[0].dataset):
         lacking = [job for job, run in pairs if not all(map(run.has_stage, stages))]
         if lacking:
+            check([(job, parameters.store.find(job)) for job in lacking])
             _fetch(dataset, study)
         runs = [(job, parameters.store.writable(job)) for job in lacking]
         done = enumerate(evaluate(runs, stages, machine), 1) if runs else ()
@@ -140,6 +149,7 @@ def export_study(parameters: Parameters) -> None:
     choose_machine("cpu")  # it sets the threads
     _check_trained(parameters, some_will_do=True)
     waiting = [job for job, run in _finished_runs(parameters) if run.awaits_export(study)]
+    check([(job, store.find(job)) for job in waiting])
     for job in waiting:
         if not all(store.find(job).is_scored(study, r) for r in study.evaluation.exports):
             _fetch(job.dataset, study)
@@ -201,6 +211,7 @@ def time_study(parameters: Parameters) -> pd.DataFrame:
         known = comparable_timings(runs)
     elif parameters.again or not (known := _timed_here(runs, machine, store)):
         _check_idle(store)
+        check(runs)
         runs = [(job, store.writable(job)) for job, _ in runs]
         time_runs(runs, machine)
         known = _timed_here(runs, machine, store)

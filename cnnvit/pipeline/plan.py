@@ -15,6 +15,7 @@ from cnnvit.data.official import check_official
 from cnnvit.errors import Refusal
 from cnnvit.pipeline import view
 from cnnvit.pipeline.execute import Execution, executing
+from cnnvit.pipeline.reuse import review_runs
 from cnnvit.pipeline.sharing import Slot
 from cnnvit.plural import counted
 from cnnvit.records.pace import lacks_pace
@@ -98,8 +99,13 @@ class Plan:
 
     def check(self) -> None:
         """Whatever would stop the study after hours of training stops it now."""
-        study, to_train = self.study, self.to_train()
+        study, datasets = self.study, list(self.sources)
         self.store.catch_up(study)
+        for line in review_runs(
+            self.store, self.store.possible_jobs(study, datasets), self.retrain
+        ):
+            view.console.print(line)
+        to_train = self.to_train()  # only now, as the review moves and copies runs
         for job in self.jobs:
             if job not in to_train and (run := self.store.find(job)).is_complete:
                 verify(run, job.spec)
@@ -113,7 +119,7 @@ class Plan:
                 test = open_dataset(dataset.digest, study.recipe).splits["test"]
                 if study.evaluation.official_corruptions:
                     check_official(Path(study.evaluation.official_corruptions), test.labels)
-        self.store.bind(study, list(self.sources))
+        self.store.bind(study, self.sources)
 
     def executing(self, name: str) -> AbstractContextManager[Execution]:
         parameters = {"study": str(self.study.path), "runs": str(self.store.folder)}

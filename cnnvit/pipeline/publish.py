@@ -19,7 +19,7 @@ from cnnvit.pipeline.execute import Execution, executing
 from cnnvit.records.copies import copy_record, holds
 from cnnvit.records.files import write_atomic
 from cnnvit.records.pace import find_pace, write_pace
-from cnnvit.records.store import Store, write_binding
+from cnnvit.records.store import Store
 from cnnvit.records.verify import verify
 from cnnvit.report.page import answer_text, render_page
 from cnnvit.study.datasets import DataName, is_other_data
@@ -90,7 +90,7 @@ def _publish_records(study: Study, store: Store, folder: Path) -> None:
                 to.exists() or not any(holds(o, run, weights) for o in others)
             ):
                 copy_record(run, to, weights)
-            write_binding(folder, study, datasets)
+            store.publish_binding(study, folder)
     if pace := find_pace(study, store):
         write_pace(folder, pace)
 

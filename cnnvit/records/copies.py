@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cnnvit.lock import locked
-from cnnvit.records.files import read_sealed, write_atomic
+from cnnvit.records.files import read_sealed, write_atomic, write_sealed
 from cnnvit.records.formats import StageRecord
-from cnnvit.records.run import COMPLETE, LOCK, WEIGHTS, Run
+from cnnvit.records.run import CHECKPOINT, COMPLETE, LOCK, SPEC, WEIGHTS, Run
+from cnnvit.study.identity import RunSpec
 
 INT8 = "exports/int8.json"
 
@@ -41,6 +42,18 @@ def copy_record(run: Run, to: Path, weights: bool) -> None:
         if to.exists():
             to.rename(Path(scratch) / "old")
         staged.rename(to)
+
+
+def copy_as(run: Run, to: Path, spec: RunSpec) -> None:
+    """Copies a finished run, with its exported files, under the id of a spec that it also meets."""
+    with tempfile.TemporaryDirectory(dir=to.parent, prefix=".") as scratch:
+        left_out = shutil.ignore_patterns(Path(CHECKPOINT).name, f"{Path(LOCK).name}*")
+        copy = Run(shutil.copytree(run.folder, Path(scratch, "new"), ignore=left_out))
+        done = run.completion()
+        checksums = done.checksums | {SPEC: write_sealed(copy / SPEC, spec)}
+        changed = {"id": spec.id, "checksums": checksums}
+        write_sealed(copy / COMPLETE, done.model_copy(update=changed))
+        copy.folder.rename(to)
 
 
 def top_up(copy: Run, record: Run, timings: bool) -> None:

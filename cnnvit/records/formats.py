@@ -5,6 +5,7 @@ from typing import Literal
 from cnnvit.plural import counted
 from cnnvit.study.datasets import DataName
 from cnnvit.study.fingerprint import digest
+from cnnvit.study.recipe import Normalisation
 from cnnvit.study.schema import Timing
 from cnnvit.study.stages import Stage
 from cnnvit.study.values import Frozen
@@ -30,7 +31,8 @@ class Code(Frozen):
 
     fingerprint: str
     recipe_probe: tuple[float, ...]
-    model_probe: tuple[float, ...]
+    model_probe: tuple[float, ...]  # empty for a model that differs even from itself
+    split: str | None = None  # the digest of the split that it made
 
 
 class Attempt(Frozen):
@@ -61,6 +63,7 @@ class DataRecord(Frozen):
     counts: dict[str, int]
     split_digest: str
     broken: tuple[str, ...] = ()  # unreadable images that were left out
+    reading: int = 1  # how image files became pixels: see `cnnvit.portable`
 
 
 class Completion(Frozen):
@@ -75,6 +78,8 @@ class Completion(Frozen):
     macs: int
     data: DataRecord
     attempts: tuple[Attempt, ...]
+    normalisation: Normalisation | None = None  # the checkpoint's own, in place of the recipe's
+    outputs: tuple[tuple[float, ...], ...] = ()  # of the kept weights: see `cnnvit.training.probes`
 
 
 class StageRecord(Frozen):
@@ -158,6 +163,8 @@ class DataBinding(Frozen):
 
     declared: tuple[str, ...]
     datasets: tuple[DataName, ...]
+    sources: tuple[str, ...] = ()  # where each was read. A published binding holds no path
+    self_normalising: bool = False  # before 0.4.0, every model was fed the recipe's pair
 
 
 class Submission(Frozen):

@@ -13,6 +13,7 @@ from joblib import cpu_count
 from cnnvit import places
 from cnnvit.records.formats import Code, Hardware
 from cnnvit.study.fingerprint import fingerprint
+from cnnvit.study.identity import RunSpec
 
 TRAINING_SOURCE = ("training/*.py", "models/*.py", "data/augment.py", "data/distort.py")
 # Float64 losses agree to about 1e-10 between CPUs. Dropping weight decay moves them by 1e-5.
@@ -61,12 +62,15 @@ def training_fingerprint() -> str:
     return fingerprint(file for files in TRAINING_SOURCE for file in places.PACKAGE.glob(files))
 
 
+def is_trusted(code: Code, spec: RunSpec) -> bool:
+    """Whether the source is today's. The fingerprint covers no library's or user's model."""
+    return ":" not in spec.model and code.fingerprint == training_fingerprint()
+
+
 def disagreements(a: Code, b: Code, same_model: bool) -> list[str]:
     """Why runs of one recipe by `a` and by `b` may not be compared; empty if they may."""
-    if a.fingerprint == b.fingerprint:
-        return []
     probes = [("the trainer", a.recipe_probe, b.recipe_probe)]
-    if same_model:
+    if same_model and a.model_probe and b.model_probe:
         probes.append(("the model", a.model_probe, b.model_probe))
     reasons = []
     for what, first, second in probes:

@@ -22,6 +22,7 @@ from cnnvit.records.formats import (
     TimingRecord,
 )
 from cnnvit.study.identity import RunSpec
+from cnnvit.study.recipe import Recipe
 from cnnvit.study.schema import Study
 from cnnvit.study.stages import Stage, export_stages
 
@@ -81,6 +82,14 @@ class Run:
             return read_sealed(self / ATTEMPTS, Attempts).attempts
         except Refusal as error:
             raise Refusal(f"{error} Delete that file alone: no weights depend on it.") from None
+
+    def last_attempts(self) -> tuple[Attempt, ...]:
+        """The one that finished the run, or else the newest; none if it has not started."""
+        return (self.completion().attempts if self.is_complete else self.attempts())[-1:]
+
+    def recipe(self) -> Recipe:
+        """With the mean and deviation that the model was fed."""
+        return self.spec().recipe.fed(self.completion().normalisation)
 
     def progress(self) -> Progress | None:
         """Only a hint for people who wait, so a missing or damaged file is no error."""

@@ -1,7 +1,8 @@
 """Finds a job's run: among the user's own, or else among the published ones."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cnnvit import places
@@ -10,8 +11,8 @@ from cnnvit.lock import locked
 from cnnvit.records.copies import copy_record, top_up
 from cnnvit.records.files import read_sealed, write_sealed
 from cnnvit.records.formats import DataBinding, TimingRecord
-from cnnvit.records.run import Run
-from cnnvit.records.verify import verify
+from cnnvit.records.run import WEIGHTS, Run
+from cnnvit.records.verify import faults, verify
 from cnnvit.study.datasets import BUILT_IN, DataName
 from cnnvit.study.identity import Job, plan_jobs, plan_trials
 from cnnvit.study.schema import Study
@@ -66,34 +67,84 @@ class Store:
     def study_folder(self, study: Study) -> Path:
         return self.folder / "studies" / study.name
 
-    def bind(self, study: Study, datasets: list[DataName], keep_others: bool = False) -> None:
+    def stored(self, jobs: list[Job], use_published: bool) -> list[tuple[Job, Run]]:
+        """The runs that would be reused or resumed, each once. One that is training is left out."""
+        found = {(self.find(job) if use_published else self.own(job)): job for job in jobs}
+        return [(job, run) for run, job in found.items() if run.folder.is_dir() and not run.is_busy]
+
+    def before_edit(self, job: Job) -> list[tuple[Job, Run]]:
+        """For a job without a run, those that differ only in the text of the model's own file."""
+        if not job.spec.source or self.find(job).folder.exists():
+            return []
+        found, stem = [], job.spec.folder_name.rpartition("-")[0]
+        for run in map(Run, sorted(self.folder.glob(f"{stem}-*"))):
+            with suppress(Refusal):
+                earlier = job.spec.model_copy(update={"source": run.spec().source})
+                whole = not faults(run, earlier) and (run / WEIGHTS).exists()
+                if whole and run.completion().outputs:
+                    found.append((replace(job, spec=earlier), run))
+        return found
+
+    def bind(self, study: Study, sources: dict[DataName, str], keep_others: bool = False) -> None:
         """Remembers what the study's `data` stands for, so that a report needs no data."""
         path = self.study_folder(study) / BINDING
         with locked(path.with_suffix(".lock")):
-            if not (keep_others and set(datasets) <= set(_bound(path, study) or ())):
-                write_binding(path.parent, study, datasets)
+            known = _bound(path, study) if keep_others else None
+            if not (known and known.self_normalising and set(sources) <= set(known.datasets)):
+                binding = DataBinding(
+                    declared=_declared(study),
+                    datasets=tuple(sources),
+                    sources=tuple(sources.values()),
+                    self_normalising=True,
+                )
+                write_sealed(path, binding)
 
-    def datasets(self, study: Study) -> list[DataName] | None:
-        """The data that the study last ran on, if that is known without reading it."""
-        if bound := _bound(self.study_folder(study) / BINDING, study):
-            return bound
+    def binding(self, study: Study) -> DataBinding | None:
+        """What the study last ran on: here, or else where it was published."""
+        if own := _bound(self.study_folder(study) / BINDING, study):
+            return own
         if all(name in BUILT_IN for name in study.data):
-            return [BUILT_IN[name] for name in study.data]
+            datasets = tuple(BUILT_IN[name] for name in study.data)
+            return DataBinding(declared=study.data, datasets=datasets, self_normalising=True)
         published = (root / "reports" / study.name / "records" / BINDING for root in places.roots())
         return next(filter(None, (_bound(path, study) for path in published)), None)
 
-    def _datasets(self, study: Study) -> list[DataName]:
-        if datasets := self.datasets(study):
-            return datasets
-        raise Refusal(f"{study.name} has no runs on its data in {self.folder}: `cnnvit run` it.")
+    def datasets(self, study: Study) -> list[DataName] | None:
+        """The data that the study last ran on, if that is known without reading it."""
+        return list(binding.datasets) if (binding := self.binding(study)) else None
+
+    def publish_binding(self, study: Study, folder: Path) -> None:
+        if binding := self.binding(study):
+            write_sealed(folder / BINDING, binding.model_copy(update={"sources": ()}))
+
+    def _as_run(
+        self, study: Study, datasets: list[DataName] | None
+    ) -> tuple[Study, list[DataName]]:
+        """Unless the data is given, the study as it last ran, so that its records are found."""
+        if datasets:
+            return study, datasets
+        if not (binding := self.binding(study)):
+            raise Refusal(
+                f"{study.name} has no runs on its data in {self.folder}: `cnnvit run` it."
+            )
+        if not binding.self_normalising:
+            study = study.model_copy(update={"self_normalised": frozenset()})
+        return study, list(binding.datasets)
 
     def trials(self, study: Study, datasets: list[DataName] | None = None) -> list[Job]:
+        study, datasets = self._as_run(study, datasets)
         return [
             trial
-            for dataset in datasets or self._datasets(study)
+            for dataset in datasets
             for arch in study.models
             for trial in plan_trials(study, arch, dataset)
         ]
+
+    def possible_jobs(self, study: Study, datasets: list[DataName] | None = None) -> list[Job]:
+        """Every run that the study may ask for, whichever trials win."""
+        trials = self.trials(study, datasets)
+        others = [trial.with_seed(seed) for trial in trials for seed in study.seeds[1:]]
+        return [*trials, *others] or self.jobs(study, datasets)
 
     def winner(self, study: Study, arch: str, dataset: DataName) -> Job:
         return self._winners(study, plan_trials(study, arch, dataset))[0]
@@ -123,7 +174,7 @@ class Store:
 
     def jobs(self, study: Study, datasets: list[DataName] | None = None) -> list[Job]:
         """Each model and seed. Where the study has a search, they follow its winners."""
-        datasets = datasets or self._datasets(study)
+        study, datasets = self._as_run(study, datasets)
         if not study.search:
             return plan_jobs(study, datasets)
         winners = self._winners(study, self.trials(study, datasets))
@@ -138,19 +189,15 @@ def _record(study: Study, name: str) -> Run | None:
     return next((Run(folder) for folder in candidates if folder.is_dir()), None)
 
 
-def write_binding(folder: Path, study: Study, datasets: list[DataName]) -> None:
-    write_sealed(folder / BINDING, DataBinding(declared=_declared(study), datasets=tuple(datasets)))
-
-
 def _declared(study: Study) -> tuple[str, ...]:
     return tuple(Path(data).name for data in study.data)
 
 
-def _bound(path: Path, study: Study) -> list[DataName] | None:
+def _bound(path: Path, study: Study) -> DataBinding | None:
     if not path.is_file():
         return None
     try:
         binding = read_sealed(path, DataBinding)
     except Refusal as error:
         raise Refusal(f"{error} Delete it, and `cnnvit run` writes it again.") from None
-    return list(binding.datasets) if binding.declared == _declared(study) else None
+    return binding if binding.declared == _declared(study) else None

@@ -1,11 +1,29 @@
 """Whether a run folder holds the whole, unchanged run that a job asks for."""
 
+from collections import defaultdict
+
 from cnnvit.errors import Refusal
 from cnnvit.records.run import HISTORY, SPEC, WEIGHTS, Run
 from cnnvit.study.identity import RunSpec
 
 SPLIT_KEYS = ("validation_fraction", "split_seed")
 PREPROCESSING_KEYS = ("image_size", "mean", "std", "crop_padding", "flip", "resized_crop", "jitter")
+OTHER_SPLIT = "today's code splits its images otherwise, to keep copies of a picture on one side"
+
+
+class Outdated(Refusal):
+    """Runs that today's code would not make. `reasons` has each one's, by its title."""
+
+    def __init__(self, reasons: dict[str, list[str]]) -> None:
+        self.reasons, titles = reasons, defaultdict(list)
+        for title, why in reasons.items():
+            titles["; ".join(why)].append(title)
+        listed = "".join(f"- {', '.join(each)}: {why}.\n" for why, each in titles.items())
+        super().__init__(
+            f"The code has changed since these runs were made:\n{listed}Go back to the code that "
+            "made them, or give `cnnvit run` the flag --retrain. That trains them anew, and keeps "
+            "your old ones in the runs folder, under outdated/. Nothing has been changed."
+        )
 
 
 def differences(wanted: RunSpec, found: RunSpec) -> list[str]:

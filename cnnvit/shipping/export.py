@@ -10,11 +10,13 @@ from cnnvit.analysis.collect import collect
 from cnnvit.analysis.evidence import Evidence, Record
 from cnnvit.analysis.findings import Findings
 from cnnvit.errors import Refusal, nearest, writing
+from cnnvit.evaluation.review import adopt, check
 from cnnvit.plural import counted
 from cnnvit.records.run import WEIGHTS
 from cnnvit.records.store import Store
 from cnnvit.records.verify import without_weights
 from cnnvit.report.card import model_card
+from cnnvit.study.datasets import NAMES
 from cnnvit.study.identity import Job
 from cnnvit.study.schema import Study
 
@@ -32,6 +34,7 @@ def export_one(
 ) -> list[str]:
     """By default the selected model, in the selected runtime, with its best validation seed."""
     _check(out)
+    adopted = adopt(store, store.possible_jobs(study))
     evidence, *others = _on(collect(study, store), dataset)
     if others:
         names = ", ".join(each.dataset.name for each in (evidence, *others))
@@ -44,7 +47,7 @@ def export_one(
     if failure := record.exports[runtime].failure:
         raise Refusal(f"{job.title} has no {runtime} file: {failure}.")
     _write(out, store, {"": (evidence, record, runtime)})
-    return [f"Exported {job.title} ({runtime}). Try: cnnvit predict DIR IMAGE"]
+    return [*adopted, f"Exported {job.title} ({runtime}). Try: cnnvit predict DIR IMAGE"]
 
 
 def export_all(study: Study, store: Store, out: Path, dataset: str | None) -> list[str]:
@@ -52,10 +55,10 @@ def export_all(study: Study, store: Store, out: Path, dataset: str | None) -> li
     _check(out)
     if not (runtimes := study.evaluation.exports):
         raise Refusal(f"{study.path}: evaluation.exports is empty. Write [onnx] or [onnx, int8].")
+    told = adopt(store, store.possible_jobs(study))
     chosen = _on(collect(study, store), dataset)
     _make_files(study, store, [run.job for e in chosen for run in e.all_records], runtimes)
     folders: dict[str, tuple[Evidence, Record, str]] = {}
-    told = []
     for evidence in _on(collect(study, store), dataset):
         for record, runtime in ((run, r) for run in evidence.all_records for r in runtimes):
             if failure := record.exports[runtime].failure:
@@ -104,11 +107,12 @@ def _make_files(study: Study, store: Store, jobs: list[Job], runtimes: tuple[str
     study = study.model_copy(
         update={"evaluation": study.evaluation.model_copy(update={"exports": exports})}
     )
+    check([(job, store.find(job)) for job in jobs])
     for job in (j for j in store.jobs(study) if j.spec in [wanted.spec for wanted in jobs]):
         if not (store.find(job) / WEIGHTS).exists():
             raise Refusal(without_weights(store.find(job)))
         if not all(store.find(job).is_exported(study, runtime) for runtime in runtimes):
-            from cnnvit.deploy.exports import export_runs  # torch
+            from cnnvit.deploy.exports import export_runs  # ONNX takes seconds to import
 
             list(export_runs([(job, store.writable(job))]))
         if not all(store.find(job).is_exported(study, runtime) for runtime in runtimes):
@@ -136,6 +140,12 @@ def _write(out: Path, store: Store, folders: dict[str, tuple[Evidence, Record, s
 
 def _about(evidence: Evidence, record: Record, runtime: str) -> str:
     job, export = record.job, record.exports[runtime]
+    done = record.completion
+    steps = job.spec.recipe.fed(done.normalisation).model_dump(
+        include={"image_size", "mean", "std"}
+    )
+    # Built-in data reads the same either way, so its models get today's conversion.
+    steps["reading"] = portable.READING if job.dataset.name in NAMES else done.data.reading
     about = {
         "format": portable.FORMAT,
         "study": evidence.study.name,
@@ -144,7 +154,7 @@ def _about(evidence: Evidence, record: Record, runtime: str) -> str:
         "run": job.spec.id,
         "runtime": runtime,
         "sha256": export.checksum,
-        "preprocessing": job.spec.recipe.model_dump(include={"image_size", "mean", "std"}),
+        "preprocessing": steps,
         "temperature": record.temperatures[runtime],
         "timing": evidence.study.evaluation.timing.model_dump(),
         "classes": evidence.data.classes,

@@ -1,12 +1,14 @@
 """What was asked for: a run's spec and its id."""
 
 import re
+import sys
 from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 from pydantic import JsonValue
 
+from cnnvit import places
 from cnnvit.errors import Refusal, nearest
 from cnnvit.study.datasets import DataName
 from cnnvit.study.fingerprint import digest, fingerprint
@@ -23,6 +25,7 @@ class RunSpec(Frozen):
     args: dict[str, JsonValue]
     source: str | None = None
     weights: str | None = None
+    self_normalised: bool = False  # fed its checkpoint's mean and deviation, not the recipe's
     data: str
     recipe: Recipe
     seed: Seed
@@ -78,6 +81,7 @@ def plan_job(
         args=entry.args,
         source=source,
         weights=identify(entry.weights, where),
+        self_normalised=arch in study.self_normalised,
         data=dataset.digest,
         recipe=study.recipe_of(arch, study.trials[trial - 1] if trial else {}),
         seed=seed,
@@ -104,7 +108,7 @@ def _own_source(origin: str, where: str) -> str:
     """The fingerprint of the file that defines a user's model. The file is read, never run."""
     file = Path(origin)
     if not origin.endswith(".py"):
-        search = None
+        search = [*map(str, places.code_folders()), *sys.path]
         for part in origin.split("."):
             found = PathFinder.find_spec(part, search)
             if found is None:

@@ -33,6 +33,13 @@ class Jitter(Frozen):
     hue: Annotated[Real, Field(ge=0, le=0.5)] = 0
 
 
+class Normalisation(Frozen):
+    """Each channel's mean and deviation, on a 0-1 scale."""
+
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+
+
 class Tuning(Frozen):
     """The keys in which a study's models may differ, and that a search may vary."""
 
@@ -74,6 +81,14 @@ class Recipe(Tuning):
         if max(self.std) > 1:
             raise ValueError("std is on a 0-1 scale: divide it by 255")
         return self
+
+    @property
+    def normalisation(self) -> Normalisation:
+        return Normalisation(mean=self.mean, std=self.std)
+
+    def fed(self, pair: Normalisation | None) -> Self:
+        """With a checkpoint's own mean and deviation, if there are any."""
+        return self.model_copy(update=dict(pair or {}))
 
     def last_epoch(self, best_epoch: int) -> int:
         """The epoch that ends a run, unless a better one than `best_epoch` comes first."""

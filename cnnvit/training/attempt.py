@@ -1,8 +1,8 @@
 """One attempt at a run: resumes it, drives the loop, and keeps the run's folder up to date."""
 
+import copy
 import time
 from collections.abc import Iterator
-from functools import partial
 
 import pandas as pd
 import torch
@@ -14,20 +14,22 @@ from cnnvit.data.dataset import Dataset, open_dataset
 from cnnvit.lock import locked
 from cnnvit.models.budget import build_arch
 from cnnvit.models.cost import count_macs, count_params
-from cnnvit.models.pretrained import read_weights, weights_digest
+from cnnvit.models.pretrained import PAIR_KEY, read_weights, weights_digest
+from cnnvit.portable import READING
 from cnnvit.records import provenance
 from cnnvit.records import run as files
 from cnnvit.records.files import write_atomic, write_sealed
-from cnnvit.records.formats import Attempt, Attempts, Completion, DataRecord, Progress
+from cnnvit.records.formats import Attempt, Attempts, Code, Completion, DataRecord, Progress
+from cnnvit.records.provenance import is_trusted
 from cnnvit.records.run import Run
-from cnnvit.records.verify import verify
+from cnnvit.records.verify import OTHER_SPLIT, Outdated, verify
 from cnnvit.study.identity import Job
-from cnnvit.training.checkpoint import load_checkpoint, save_checkpoint
+from cnnvit.training.checkpoint import load_checkpoint, restore, save_checkpoint
 from cnnvit.training.device import Machine
 from cnnvit.training.examples import examples
 from cnnvit.training.fast import keep_freed_memory
 from cnnvit.training.loop import State, batch_sizes, fit, seed_epoch, start
-from cnnvit.training.probes import describe_code
+from cnnvit.training.probes import changes, describe_job, fed_recipe, needs_refit, outputs
 
 PROGRESS_SECONDS = 2.0
 
@@ -39,13 +41,20 @@ def train_run(job: Job, run: Run, machine: Machine) -> Iterator[Progress]:
             verify(run, job.spec)
             return
         keep_freed_memory()
-        recipe, dataset = job.spec.recipe, open_dataset(job.dataset.digest, job.spec.recipe)
-        make = partial(build_arch, job.study, job.arch, job.dataset.classes)
-        code = describe_code(make, recipe, job.dataset.classes)
+        recipe, dataset = fed_recipe(job), open_dataset(job.dataset.digest, job.spec.recipe)
+        count = len(dataset.splits["train"])
+        code = describe_job(job, count).model_copy(update={"split": dataset.split_digest})
         seed_epoch(job.seed, 0)
-        state = start(make(), recipe, machine)
+        model = build_arch(job.study, job.arch, job.dataset.classes)
+        state = start(model, recipe, machine, needs_refit(job, model, count))
         if (run / files.CHECKPOINT).exists():
-            load_checkpoint(run / files.CHECKPOINT, state, job.spec.id, code)
+            saved = load_checkpoint(run / files.CHECKPOINT, job.spec.id)
+            then = Code(**saved["code"])
+            if is_other_split(dataset, then.split):
+                raise Outdated({job.title: [OTHER_SPLIT]})
+            if not is_trusted(then, job.spec) and (why := changes(job, count, then, code)):
+                raise Outdated({job.title: why})
+            restore(state, saved)
 
         earlier = run.attempts()
         numbers = [*(a.number for a in earlier), *(row["attempt"] for row in state.history)]
@@ -86,6 +95,11 @@ def train_run(job: Job, run: Run, machine: Machine) -> Iterator[Progress]:
         _complete(job, run, state, dataset, per_epoch * len(state.history))
 
 
+def is_other_split(dataset: Dataset, digest: str | None) -> bool:
+    """Before 0.4.0 only a finished run had the digest, and a split differed only in its copies."""
+    return digest != dataset.split_digest if digest else dataset.keeps_copies
+
+
 def card_turn(machine: Machine) -> BaseFileLock | None:
     """Runs that share a card take turns, so that each one's training seconds are its own."""
     if machine.device.type != "cuda":
@@ -105,18 +119,22 @@ def _write_history(run: Run, state: State) -> str:
 
 
 def _complete(job: Job, run: Run, state: State, dataset: Dataset, steps: int) -> None:
+    pair, kept = fed_recipe(job).normalisation, copy.deepcopy(state.model).cpu()
+    kept.load_state_dict(state.best)
+    weights = save(state.best, {PAIR_KEY: pair.model_dump_json()})  # for whoever starts from them
     checksums = {
         files.SPEC: write_sealed(run / files.SPEC, job.spec),
         files.HISTORY: _write_history(run, state),
-        files.WEIGHTS: write_atomic(run / files.WEIGHTS, save(state.best)),
+        files.WEIGHTS: write_atomic(run / files.WEIGHTS, weights),
     }
     data = DataRecord(
         name=job.dataset.name,
-        classes=tuple(dataset.classes),
+        classes=job.dataset.class_names or tuple(dataset.classes),
         groups=tuple(dataset.groups) if dataset.groups else None,
         counts={name: len(split) for name, split in dataset.splits.items()},
         split_digest=dataset.split_digest,
-        broken=tuple(dataset.broken),
+        broken=job.dataset.broken,
+        reading=READING,
     )
     attempts = run.attempts()
     completion = Completion(
@@ -129,5 +147,7 @@ def _complete(job: Job, run: Run, state: State, dataset: Dataset, steps: int) ->
         macs=count_macs(state.model, job.spec.recipe.image_size),
         data=data,
         attempts=attempts,
+        normalisation=pair if job.spec.self_normalised else None,
+        outputs=outputs(kept, job.spec.recipe.image_size),
     )
     write_sealed(run / files.COMPLETE, completion)

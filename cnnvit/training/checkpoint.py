@@ -4,13 +4,13 @@ import io
 import pickle
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from cnnvit.errors import Refusal
 from cnnvit.records.files import write_atomic
 from cnnvit.records.formats import FORMAT, Code
-from cnnvit.records.provenance import disagreements
 from cnnvit.training.loop import State
 
 
@@ -31,7 +31,7 @@ def save_checkpoint(path: Path, state: State, run_id: str, code: Code) -> None:
     write_atomic(path, content.getvalue())
 
 
-def load_checkpoint(path: Path, state: State, run_id: str, code: Code) -> None:
+def load_checkpoint(path: Path, run_id: str) -> dict[str, Any]:
     restart = "Delete it to train this run from the start."
     try:
         with zipfile.ZipFile(path) as archive:
@@ -44,11 +44,10 @@ def load_checkpoint(path: Path, state: State, run_id: str, code: Code) -> None:
         raise Refusal(f"{path} was written by a newer cnnvit. Upgrade to resume it.")
     if saved["id"] != run_id:
         raise Refusal(f"{path} belongs to run {saved['id']}, not {run_id}. {restart}")
-    if reasons := disagreements(Code(**saved["code"]), code, same_model=True):
-        raise Refusal(
-            f"{path} was made by different training source: {'; '.join(reasons)}. "
-            f"Resume it with the commit in attempts.json beside it. Or: {restart}"
-        )
+    return saved
+
+
+def restore(state: State, saved: dict[str, Any]) -> None:
     state.model.load_state_dict(saved["model"], strict=True)
     # The settings stay this machine's own: a fused optimiser may resume as a plain one.
     state.optimiser.load_state_dict({**state.optimiser.state_dict(), "state": saved["optimiser"]})

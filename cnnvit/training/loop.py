@@ -6,7 +6,7 @@ The learning rate is a function of the step, and order, augmentation and dropout
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +21,7 @@ from cnnvit.data.distort import distort, draw_distortions
 from cnnvit.errors import Refusal
 from cnnvit.metrics import macro_f1
 from cnnvit.study.recipe import Recipe
+from cnnvit.training.batch_norm import REFIT_IMAGES, refit, shuffled_batches
 from cnnvit.training.device import Machine, repeatable
 from cnnvit.training.examples import Examples, Images
 from cnnvit.training.fast import accelerated, place
@@ -37,6 +38,7 @@ class State:
     model: nn.Module
     optimiser: torch.optim.Optimizer
     scaler: torch.amp.GradScaler
+    refits: bool = False  # whether BatchNorm's statistics are measured anew before each validation
     history: list[dict[str, float]] = field(default_factory=list)
     best: dict[str, Tensor] = field(default_factory=dict)
 
@@ -52,7 +54,7 @@ def seed_epoch(seed: int, epoch: int) -> None:
     torch.manual_seed(int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0]))
 
 
-def start(model: nn.Module, recipe: Recipe, machine: Machine) -> State:
+def start(model: nn.Module, recipe: Recipe, machine: Machine, refits: bool = False) -> State:
     settings: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
     settings["fused"] = machine.device.type != "mps"
     place(model, machine)
@@ -64,7 +66,7 @@ def start(model: nn.Module, recipe: Recipe, machine: Machine) -> State:
     else:
         optimiser = torch.optim.AdamW(model.parameters(), **settings)
     scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
-    return State(model, optimiser, scaler)
+    return State(model, optimiser, scaler, refits)
 
 
 def batch_sizes(count: int, batch_size: int) -> list[int]:
@@ -159,6 +161,10 @@ def fit(
                 train_loss = loss_sum.item() / count  # the epoch's one wait for the device
                 seconds = time.perf_counter() - started
 
+            if state.refits:
+                fit_statistics(
+                    model, train[0], shuffled_batches(count, REFIT_IMAGES), recipe, machine
+                )
             at_once = recipe.batch_size * (VALIDATION_BATCHES if replay else 1)
             logits = predict(model, validation[0], recipe, machine, at_once)
             val_loss = cross_entropy(logits, validation[1]).item()
@@ -184,6 +190,15 @@ def fit(
                 for name, value in model.state_dict().items():
                     state.best[name] = value.cpu().clone(memory_format=torch.contiguous_format)
             yield step, True
+
+
+def fit_statistics(
+    model: nn.Module, images: Images, batches: Iterable[Tensor], recipe: Recipe, machine: Machine
+) -> None:
+    """Gives BatchNorm the statistics of these rows of `images`, as evaluation would see them."""
+    statistics = channel_statistics(recipe, machine.device, machine.dtype)
+    with machine.autocast():
+        refit(model, (normalise(images[rows].to(machine.device), statistics) for rows in batches))
 
 
 @torch.no_grad()

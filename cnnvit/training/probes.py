@@ -10,22 +10,82 @@ from functools import partial
 import torch
 from torch import nn
 
+from cnnvit.models.budget import build_arch
+from cnnvit.models.pretrained import trained_with
 from cnnvit.records.formats import Code
-from cnnvit.records.provenance import training_fingerprint
+from cnnvit.records.provenance import disagreements, training_fingerprint
+from cnnvit.study.identity import Job
 from cnnvit.study.recipe import Recipe
+from cnnvit.training.batch_norm import lags
 from cnnvit.training.device import Machine
-from cnnvit.training.loop import fit, seed_epoch, start
+from cnnvit.training.loop import batch_sizes, fit, seed_epoch, start
 
 EXACT = Machine(torch.device("cpu"), "fp64")
+OUTPUT_TOLERANCE = 1e-3  # of an image's largest logit; in fp32, CPUs differ by about 1e-6
+UNFAIR = (
+    "it was trained with a head that started too large, or with BatchNorm statistics that lag "
+    "behind its weights, which ranks it too low"
+)
 
 
-def describe_code(make: Callable[[], nn.Module], recipe: Recipe, classes: int) -> Code:
+def fed_recipe(job: Job) -> Recipe:
+    """The job's recipe, with the mean and deviation that its model is fed."""
+    entry = job.study.models[job.arch]
+    if not (job.spec.self_normalised and entry.weights):
+        return job.spec.recipe
+    return job.spec.recipe.fed(trained_with(entry.model, entry.weights))
+
+
+def needs_refit(job: Job, model: nn.Module, train_images: int) -> bool:
+    recipe = job.spec.recipe
+    steps = len(batch_sizes(train_images, recipe.batch_size))
+    return lags(model, steps, recipe.epochs, pretrained=bool(job.spec.weights))
+
+
+def describe_job(job: Job, train_images: int, fair: bool = True) -> Code:
+    """Unless `fair`, as before 0.4.0: with the maker's own head, and running statistics."""
+    make = partial(build_arch, job.study, job.arch, job.dataset.classes, fair=fair)
+    recipe = job.spec.recipe
+
+    def refits(model: nn.Module) -> bool:
+        return fair and needs_refit(job, model, train_images)
+
+    probe = partial(_probe, make, refits, fed_recipe(job), job.dataset.classes, images=8, epochs=2)
+    losses = probe()
+    if job.spec.source and probe() != losses:  # it draws numbers that torch's seed does not fix
+        losses = ()
     return Code(
         fingerprint=training_fingerprint(),
         # 44 steps reach both the warm-up and the decay, and each epoch ends with a partial batch.
-        recipe_probe=_probe(partial(_tiny_model, recipe), recipe, classes=4, images=42, epochs=4),
-        model_probe=_probe(make, recipe, classes, images=8, epochs=2),
+        recipe_probe=_probe(partial(_tiny_model, recipe), lambda _: False, recipe, 4, 42, epochs=4),
+        model_probe=losses,
     )
+
+
+def changes(job: Job, train_images: int, then: Code, today: Code) -> list[str]:
+    """How today's code behaves otherwise than that which made a run of this job."""
+    found = disagreements(then, today, same_model=True)
+    if found and not disagreements(then, describe_job(job, train_images, fair=False), True):
+        return [UNFAIR]
+    return found
+
+
+@torch.no_grad()
+def outputs(model: nn.Module, size: int) -> tuple[tuple[float, ...], ...]:
+    """A few logits of a trained model on the CPU, for fixed patterns from faint to harsh.
+
+    They show what a few steps from small weights cannot, such as ReLU6 in place of ReLU.
+    """
+    pattern = (torch.arange(9 * size**2) ** 2 % 251 / 125 - 1).view(3, 3, size, size)
+    seed_epoch(0, 0)
+    logits = model.eval()(pattern * torch.tensor([0.5, 2, 16]).view(3, 1, 1, 1))
+    return tuple(map(tuple, logits[:, :8].nan_to_num().tolist()))
+
+
+def same_outputs(model: nn.Module, size: int, recorded: tuple[tuple[float, ...], ...]) -> bool:
+    now, then = torch.tensor(outputs(model, size)), torch.tensor(recorded)
+    reach = OUTPUT_TOLERANCE * then.abs().amax(dim=1, keepdim=True).clamp(min=1)
+    return now.shape == then.shape and bool(((now - then).abs() <= reach).all())
 
 
 def _tiny_model(recipe: Recipe) -> nn.Module:
@@ -38,7 +98,12 @@ def _tiny_model(recipe: Recipe) -> nn.Module:
 
 
 def _probe(
-    make: Callable[[], nn.Module], recipe: Recipe, classes: int, images: int, epochs: int
+    make: Callable[[], nn.Module],
+    refits: Callable[[nn.Module], bool],
+    recipe: Recipe,
+    classes: int,
+    images: int,
+    epochs: int,
 ) -> tuple[float, ...]:
     recipe = recipe.model_copy(update={"epochs": epochs, "batch_size": 4})
     seed_epoch(0, 0)
@@ -48,7 +113,7 @@ def _probe(
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        state = start(make(), recipe, EXACT)
+        state = start(model := make(), recipe, EXACT, refits(model))
     finally:
         torch.set_default_dtype(default)
     for _ in fit(state, recipe, 0, (pixels, labels), (pixels[:2], labels[:2]), EXACT):
