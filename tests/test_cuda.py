@@ -9,12 +9,15 @@ from test_training import examples, interrupt
 from torch import nn
 
 import cnnvit
+from cnnvit.data.cache import prepare
+from cnnvit.data.dataset import open_dataset
 from cnnvit.deploy import eager
 from cnnvit.records import run as files
 from cnnvit.records.store import Store
 from cnnvit.study.recipe import Recipe
 from cnnvit.training import fast, loop
 from cnnvit.training.device import Machine
+from cnnvit.training.examples import Streamed
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 CARD = torch.device("cuda:0")
@@ -62,6 +65,13 @@ def test_an_interrupted_run_is_the_same_run(tmp_path, place, optimiser, precisio
     interrupt(job, broken, machine, 1)
     assert train(job, broken, machine).checked(files.WEIGHTS) == expected.checked(files.WEIGHTS)
     assert expected.history()["val_top1"].max() > 0.2
+
+
+def test_streamed_images_move_to_a_card_that_has_room(study, monkeypatch):
+    split = open_dataset(prepare("digits", 8).digest, study.recipe).splits["train"]
+    assert (Streamed(split).to(CARD).cpu().numpy() == split.images()).all()
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1000, 10**9))
+    assert Streamed(split).to(CARD) == Streamed(split, CARD)
 
 
 class Waits(nn.Module):

@@ -9,6 +9,8 @@ from torch import Tensor
 from cnnvit.data.dataset import Split
 
 RESIDENT_BYTES = 2**29
+CARD_SHARE = 0.2  # of its free memory
+UPLOAD = 512  # images at a time
 
 
 @dataclass(frozen=True)
@@ -18,8 +20,16 @@ class Streamed:
     stored: Split
     device: torch.device | str = "cpu"
 
-    def to(self, device: torch.device) -> "Streamed":
-        return replace(self, device=device)
+    def to(self, device: torch.device) -> "Images":
+        """A card takes them all if it has room, since reading a batch would make it wait."""
+        count, size = len(self.stored), self.stored.size
+        room = CARD_SHARE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+        if count * 3 * size**2 > room:
+            return replace(self, device=device)
+        whole = torch.empty((count, size, size, 3), dtype=torch.uint8, device=device)
+        for part, images in zip(whole.split(UPLOAD), self.split(UPLOAD), strict=True):
+            part.copy_(images)
+        return whole
 
     def __getitem__(self, rows: Tensor) -> Tensor:
         return torch.from_numpy(self.stored[rows.cpu().numpy()].images()).to(self.device)

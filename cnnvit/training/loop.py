@@ -38,9 +38,9 @@ class State:
     model: nn.Module
     optimiser: torch.optim.Optimizer
     scaler: torch.amp.GradScaler
-    refits: bool = False  # whether BatchNorm's statistics are measured anew before each validation
     history: list[dict[str, float]] = field(default_factory=list)
     best: dict[str, Tensor] = field(default_factory=dict)
+    refits: bool = False  # whether BatchNorm's statistics are measured anew before each validation
 
     @property
     def best_epoch(self) -> int:
@@ -66,7 +66,7 @@ def start(model: nn.Module, recipe: Recipe, machine: Machine, refits: bool = Fal
     else:
         optimiser = torch.optim.AdamW(model.parameters(), **settings)
     scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
-    return State(model, optimiser, scaler, refits)
+    return State(model, optimiser, scaler, refits=refits)
 
 
 def batch_sizes(count: int, batch_size: int) -> list[int]:
