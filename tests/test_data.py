@@ -237,3 +237,45 @@ def test_the_split_is_stratified_and_ignores_order(counts, seed):
     assert (hold_out(labels[order], [hashes[i] for i in order], 0.1, seed) == held[order]).all()
     for count, kept in zip(counts, np.bincount(labels, held), strict=True):
         assert abs(kept - 0.1 * count) < 1 and kept < count
+
+
+def test_published_data_is_split_without_regard_to_copies(tmp_path, monkeypatch):
+    images, labels = SPLITS["train"]
+    mirrored = np.concatenate([images[:15], images[:15, :, ::-1]])
+    monkeypatch.setitem(SPLITS, "train", (mirrored, labels))
+    digest = prepare(str(path := cifar10(tmp_path / "own")), 32).digest
+
+    def held():
+        data = open_dataset(digest, Recipe())
+        return len(data.splits["validation"]), data.keeps_copies
+
+    assert held() == (6, True)
+    with monkeypatch.context() as patch:
+        patch.setattr("cnnvit.data.dataset.PUBLISHED", (digest,))
+        assert held() == (3, False)
+    monkeypatch.setitem(
+        ARCHIVES, "cifar10", (path.name, hashlib.md5(path.read_bytes()).hexdigest())
+    )
+    assert prepare(str(path), 32).name == "cifar10" and held() == (3, False)
+
+
+def test_an_earlier_edition_of_the_cache_serves_only_built_in_data(hub, tmp_path, monkeypatch):
+    own = str(cifar10(tmp_path / "own"))
+    monkeypatch.setattr("cnnvit.data.dataset.PUBLISHED", (BUILT_IN["cifar100"].digest,))
+    with monkeypatch.context() as patch:
+        patch.setattr("cnnvit.data.cache.EDITION", "earlier")
+        split = open_dataset(prepare("cifar100", 32).digest, Recipe()).split_digest
+    folder = tmp_path / f"another-cache/images-v2/{BUILT_IN['cifar100'].digest[:16]}-32px"
+    for index in (folder / "train.npz", folder / "test.npz"):  # as the first release wrote them
+        with np.load(index) as stored:
+            kept = {key: stored[key] for key in ("labels", "hashes")}
+        np.savez(index, **kept)
+    assert open_dataset(prepare("cifar100", 32).digest, Recipe()).split_digest == split
+    assert hub.asked == list(download.HUB_FILES)
+
+    monkeypatch.delitem(BUILT_IN, "cifar100")
+    with monkeypatch.context() as patch:
+        patch.setattr("cnnvit.data.cache.EDITION", "earlier")
+        patch.setattr("cnnvit.data.decoding.resize", lambda pixels, _: pixels * 0)
+        prepare(own, 32)
+    assert open_dataset(prepare(own, 32).digest, Recipe()).splits["test"].images().any()

@@ -75,7 +75,32 @@ def test_litter_names_and_zipping_change_nothing(flat, tmp_path):
 def test_a_renamed_class_keeps_the_digest_and_shows_its_new_name(flat):
     before = prepare(str(flat), 32)
     (flat / "bus").rename(flat / "coach")
-    assert prepare(str(flat), 32) == before and opened(flat).classes == ["coach", "train"]
+    after = prepare(str(flat), 32)
+    assert (after.digest, after.class_names) == (before.digest, ("coach", "train"))
+    assert opened(flat).classes == ["coach", "train"]
+
+
+def test_sources_with_the_same_pixels_keep_their_own_names(flat, tmp_path):
+    other = shutil.copytree(flat, tmp_path / "other")
+    (other / "bus").rename(other / "coach")
+    (other / "coach/empty.jpg").touch()
+    found = [prepare(str(path), 8, skip_broken=True) for path in (flat, other) * 2]
+    assert len({name.digest for name in found}) == 1
+    names = [(("bus", "train"), ()), (("coach", "train"), ("coach/empty.jpg",))]
+    assert [(name.class_names, name.broken) for name in found] == names * 2
+
+
+def test_a_file_replaced_by_one_of_equal_size_and_date_is_noticed(flat):
+    files = [flat / "bus/x.bmp", flat / "train/x.bmp", flat.parent / "x.bmp"]
+    for seed, file in enumerate(files[:2]):
+        picture(seed).save(file)
+        os.utime(file, (0, 0))
+    digests = [prepare(str(flat), 8).digest]
+    for source, target in ((0, 2), (1, 0), (2, 1)):
+        files[source].replace(files[target])
+    digests.append(prepare(str(flat), 8).digest)
+    shutil.copy2(files[0], files[1])
+    assert len({*digests, prepare(str(flat), 8).digest}) == 3
 
 
 def test_copies_and_near_copies_stay_on_one_side(flat):

@@ -4,11 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from cnnvit.data import kin
-from cnnvit.data.cache import look_into, name_of
+from cnnvit.data.cache import look_into
 from cnnvit.data.dataset import open_dataset
 from cnnvit.study.recipe import Recipe
 
@@ -18,29 +16,24 @@ MOST_LISTED = 10
 def audit(path: Path) -> dict[str, Any]:
     """Splits that the data does not bring are those of the default recipe."""
     recipe = Recipe()
-    contents, names = look_into(path, recipe.image_size)
+    data, contents = look_into(path, recipe.image_size)
     splits = open_dataset(contents.digest, recipe).splits
-    tables, arrays = [], []
-    for name, split in splits.items():
-        own = np.array(names[split.file.stem])[split.rows]
-        tables.append(pd.DataFrame({"split": name, "label": split.labels, "name": own}))
-        with np.load(split.file.with_suffix(".npz")) as index:
-            arrays.append([index[key][split.rows] for key in ("thumbnails", "hashes")])
-    images = pd.concat(tables, ignore_index=True)
-    images["family"] = kin.families(*map(np.concatenate, zip(*arrays, strict=True)))
-    related = images[images.duplicated("family", keep=False)]
-
-    def spanning(column: str) -> list[list[str]]:
-        mixed = related[related.groupby("family")[column].transform("nunique") > 1]
-        return sorted(mixed.groupby("family")["name"].agg(sorted))
-
+    images = pd.DataFrame(
+        [
+            (contents.names[split.file.stem][row], name, label)
+            for name, split in splits.items()
+            for row, label in zip(split.rows, split.labels, strict=True)
+        ],
+        columns=["name", "split", "label"],
+    )
+    side = dict(zip(images["name"], images["split"], strict=True))
     counts = pd.crosstab(images["label"], images["split"]).reindex(
         index=range(len(contents.classes)), columns=list(splits), fill_value=0
     )
     counts.index = pd.Index(contents.classes)
     sizes = counts.sum(axis=1)
     return {
-        "name": name_of(path, contents).name,
+        "name": data.name,
         "digest": contents.digest,
         "classes": contents.classes,
         "counts": {name: len(split) for name, split in splits.items()},
@@ -49,10 +42,17 @@ def audit(path: Path) -> dict[str, Any]:
         "skipped": sum(contents.skipped.values()),
         "skipped_by_reason": contents.skipped,
         "broken": contents.broken,
-        "leaks": spanning("split"),
-        "conflicts": spanning("label"),
+        "leaks": [names for names in contents.copies if len(set(map(side.get, names))) > 1],
+        "conflicts": contents.conflicts,
         "single_image_classes": list(sizes.index[sizes == 1]),
     }
+
+
+def _family(names: list[str]) -> str:
+    """Both ends of a long one: the names are sorted, so those lie in different folders."""
+    if len(names) > MOST_LISTED:
+        names = [*names[:2], f"{len(names) - 4:,} more", *names[-2:]]
+    return " ~ ".join(names)
 
 
 def describe(found: dict[str, Any]) -> Iterator[str]:
@@ -66,9 +66,9 @@ def describe(found: dict[str, Any]) -> Iterator[str]:
     lacking = table.index[(table == 0).any(axis=1)]
     problems = {
         "Broken images": [f"{name}: {why}" for name, why in found["broken"].items()],
-        "Leaks: the same or nearly the same image in two splits": map(" ~ ".join, found["leaks"]),
+        "Leaks: the same or nearly the same image in two splits": map(_family, found["leaks"]),
         "Conflicts: the same or nearly the same image in two classes": map(
-            " ~ ".join, found["conflicts"]
+            _family, found["conflicts"]
         ),
         "Classes with one image": found["single_image_classes"],
         "Classes missing from a split": lacking,

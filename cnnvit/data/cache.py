@@ -5,7 +5,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pooch
@@ -17,11 +17,13 @@ from cnnvit.data.forms import find_source, read_digits
 from cnnvit.data.source import Source
 from cnnvit.errors import Refusal, writing
 from cnnvit.lock import is_held, locked
+from cnnvit.portable import READING
 from cnnvit.study.datasets import ARCHIVES, BUILT_IN, DataName, name_data
 from cnnvit.study.fingerprint import digest
 
 CONTENTS = "contents.json"
-Names = dict[str, list[str]]  # each stored split's images
+AS_PUBLISHED = "as-published"  # an empty file, beside images that came in their authors' archive
+EDITION = f"{READING}.1"  # Raise the last number with any change to a reader or to kin.py.
 
 
 def _root() -> Path:
@@ -40,7 +42,9 @@ def _lock() -> Iterator[None]:
 
 def cached_folder(data_digest: str, size: int) -> Path:
     """It is renamed into place when whole, so if it exists it is complete."""
-    return _root() / f"{data_digest[:16]}-{size}px"
+    # Built-in data has pinned pixels and a plain split, so any edition's copy of it is good.
+    pinned = any(known.digest == data_digest for known in BUILT_IN.values())
+    return _root() / f"{data_digest[:16]}-{size}px{'' if pinned else f'-{EDITION}'}"
 
 
 def prepare(data: str, size: int, skip_broken: bool = False) -> DataName:
@@ -49,14 +53,14 @@ def prepare(data: str, size: int, skip_broken: bool = False) -> DataName:
         cached = cached_folder(BUILT_IN[data].digest, size).is_dir()
         return BUILT_IN[data] if cached else _prepare_built_in(BUILT_IN[data], size)
     path = _archive(data) if data in ARCHIVES else places.in_project(data)
-    contents, _ = look_into(path, size)
+    name, contents = look_into(path, size)
     if contents.broken and not skip_broken:
-        listed = "".join(f"  {name}: {why}\n" for name, why in contents.broken.items())
+        listed = "".join(f"  {file}: {why}\n" for file, why in contents.broken.items())
         raise Refusal(
             f"{path} has images that cannot be read:\n{listed}Replace or remove them, or write "
             "'skip_broken: true' in the study file."
         )
-    return name_of(path, contents)
+    return name
 
 
 def _archive(name: str) -> Path:
@@ -74,34 +78,47 @@ def _archive(name: str) -> Path:
 
 
 def name_of(path: Path, contents: Contents) -> DataName:
-    for name, (url, md5) in ARCHIVES.items():
-        if path.name == Path(url).name and path.is_file() and pooch.file_hash(path, "md5") == md5:
-            return DataName(name=name, digest=contents.digest, classes=len(contents.classes))
     named = (path.parent if path.suffix == ".parquet" else path).resolve().name
     stem = named.removesuffix(".tar.gz").removesuffix(".zip") or "images"
-    return name_data(stem, contents.digest, len(contents.classes))
+    own = name_data(stem, contents.digest, len(contents.classes))
+    for name, (url, md5) in ARCHIVES.items():
+        if path.name == Path(url).name and path.is_file() and pooch.file_hash(path, "md5") == md5:
+            own = own.model_copy(update={"name": name})
+    if own.name in BUILT_IN:
+        return own
+    names = {"class_names": contents.classes, "leaks": contents.leaks, "broken": [*contents.broken]}
+    return DataName.model_validate(own.model_dump() | names)
 
 
-def look_into(path: Path, size: int) -> tuple[Contents, Names]:
+def _stamp(file: Path) -> tuple[str, int, int, int, int]:
+    """A swap, or a copy that keeps the size and the date, changes the inode or its ctime."""
+    stat = file.stat() if file.exists() else file.lstat()
+    return str(file.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
+
+
+def look_into(path: Path, size: int) -> tuple[DataName, Contents]:
     """Decodes the data at `path`, unless no file there has changed since that was last done."""
     files, read = find_source(path)
-    stats = [file.stat() if file.exists() else file.lstat() for file in files]
-    stamp = [
-        (str(f.absolute()), s.st_size, s.st_mtime_ns) for f, s in zip(files, stats, strict=True)
-    ]
-    seen = _root() / f"source-{digest([stamp, size])[:16]}.json"
+    stamp = digest([EDITION, *map(_stamp, files)])
+    seen = _root() / f"source-{digest([str(path.absolute()), size])[:16]}.json"
     with _lock():
-        known, names = json.loads(seen.read_bytes()) if seen.exists() else (None, {})
-        if known and cached_folder(known["digest"], size).is_dir():
-            contents = Contents.model_validate(known)
-        else:
-            contents, names = _store(read, size)
-            _replace(seen, json.dumps([contents.model_dump(), names]))
+        contents = None
+        with suppress(FileNotFoundError, KeyError, ValueError):
+            contents = Contents.model_validate(json.loads(seen.read_bytes())[stamp])
+        if not (contents and cached_folder(contents.digest, size).is_dir()):
+            contents = _store(read, size)
+            _replace(seen, json.dumps({stamp: contents.model_dump()}))
+        name, folder = name_of(path, contents), cached_folder(contents.digest, size)
+        if name.name in ARCHIVES:
+            (folder / AS_PUBLISHED).touch()
         # The same pixels may have come under other class names before.
-        kept = cached_folder(contents.digest, size) / CONTENTS
-        if contents.groups or not json.loads(kept.read_bytes())["groups"]:
-            _replace(kept, json.dumps(contents.model_dump()))
-    return contents, names
+        if contents.groups or not json.loads((folder / CONTENTS).read_bytes())["groups"]:
+            _replace(folder / CONTENTS, _summary(contents))
+    return name, contents
+
+
+def _summary(contents: Contents) -> str:
+    return json.dumps(contents.model_dump(include={"classes", "groups", "broken"}))
 
 
 def _replace(path: Path, text: str) -> None:
@@ -128,15 +145,13 @@ def _prepare_built_in(wanted: DataName, size: int) -> DataName:
     raise Refusal(f"Could not download {wanted.name}:\n{''.join(failures)}{download.ADVICE}")
 
 
-def _store(
-    read: Callable[[], Source], size: int, wanted: DataName | None = None
-) -> tuple[Contents, Names]:
+def _store(read: Callable[[], Source], size: int, wanted: DataName | None = None) -> Contents:
     with tempfile.TemporaryDirectory(dir=_root()) as scratch:
         (staged := Path(scratch) / "staged").mkdir()
-        contents, names = decode_source(read(), size, staged)
+        contents = decode_source(read(), size, staged)
         if wanted and contents.digest != wanted.digest:
             raise Refusal(f"the images are not those of {wanted.name}")
-        (staged / CONTENTS).write_text(json.dumps(contents.model_dump()))
+        (staged / CONTENTS).write_text(_summary(contents))
         if not cached_folder(contents.digest, size).is_dir():
             staged.rename(cached_folder(contents.digest, size))
-    return contents, names
+    return contents

@@ -8,11 +8,12 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from cnnvit.data.cache import CONTENTS, cached_folder
+from cnnvit.data.cache import AS_PUBLISHED, CONTENTS, cached_folder
 from cnnvit.data.source import UNSPLIT
-from cnnvit.data.split import hold_out, three_ways
+from cnnvit.data.split import divide
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
+from cnnvit.study.datasets import PUBLISHED
 from cnnvit.study.recipe import Recipe
 
 TEST_FRACTION = 0.2  # of a data set that brings no splits
@@ -41,10 +42,13 @@ class Split:
 
 @dataclass(frozen=True)
 class Dataset:
+    """`classes` and `broken` are those of the last source with these pixels; see DataName."""
+
     classes: list[str]
     groups: list[str] | None
     splits: dict[str, Split]
     broken: list[str]  # unreadable images that were left out
+    keeps_copies: bool = False  # whether copies played a part in a split that was made here
 
     @property
     def split_digest(self) -> str:
@@ -64,31 +68,33 @@ def open_dataset(digest: str, recipe: Recipe) -> Dataset:
     folder = cached_folder(digest, recipe.image_size)
     try:
         contents = json.loads((folder / CONTENTS).read_bytes())
-        splits = _split(folder, recipe)
-    except (OSError, ValueError, BadZipFile) as error:
+        plain = digest in PUBLISHED or (folder / AS_PUBLISHED).exists()
+        splits, related = _split(folder, recipe, plain)
+    except (OSError, KeyError, ValueError, BadZipFile) as error:
         raise Refusal(f"The cache at {folder} is damaged ({error}). Delete it.") from None
     if small := [name for name, split in splits.items() if len(split) < 2]:
         raise Refusal(
             f"There are too few different images to make a {small[0]} set. A class needs at least "
             "three that are not near-copies of each other."
         )
-    return Dataset(contents["classes"], contents["groups"], splits, list(contents["broken"]))
+    return Dataset(contents["classes"], contents["groups"], splits, [*contents["broken"]], related)
 
 
-def _split(folder: Path, recipe: Recipe) -> dict[str, Split]:
-    """Whichever splits the source lacks are made here."""
+def _split(folder: Path, recipe: Recipe, plain: bool) -> tuple[dict[str, Split], bool]:
+    """Whichever splits the source lacks are made here. Also tells whether copies played a part."""
     parts = {f.stem: _open_part(f, recipe.image_size) for f in folder.glob("*.npz")}
     if "validation" in parts:
-        return {name: parts[name] for name in ("train", "validation", "test")}
-    name = UNSPLIT if UNSPLIT in parts else "train"
+        return {name: parts[name] for name in ("train", "validation", "test")}, False
+    name, seed = UNSPLIT if UNSPLIT in parts else "train", recipe.split_seed
+    shares = {} if "test" in parts else {"test": TEST_FRACTION}
+    shares["validation"] = recipe.validation_fraction
     with np.load(folder / f"{name}.npz") as index:
         whole, hashes = parts[name], [row.tobytes() for row in index["hashes"]]
-        if name == "train":
-            held = hold_out(whole.labels, hashes, recipe.validation_fraction, recipe.split_seed)
-            return {"train": whole[~held], "validation": whole[held], "test": parts["test"]}
-        shares = TEST_FRACTION, recipe.validation_fraction
-        sides = three_ways(whole.labels, hashes, index["families"], shares, recipe.split_seed)
-    return {"train": whole[sides == 0], "validation": whole[sides == 2], "test": whole[sides == 1]}
+        families = np.arange(len(whole)) if plain else index["families"]
+        related = not plain and bool(index["related"])
+    sides = divide(whole.labels, hashes, families, list(shares.values()), seed)
+    parts |= {name: whole[sides == side] for side, name in enumerate(["train", *shares])}
+    return {name: parts[name] for name in ("train", "validation", "test")}, related
 
 
 def _open_part(index_file: Path, size: int) -> Split:

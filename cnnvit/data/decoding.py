@@ -3,10 +3,11 @@
 import hashlib
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from joblib import Parallel, cpu_count, delayed
@@ -31,72 +32,99 @@ class Contents(Frozen):
     groups: list[str] | None
     skipped: dict[str, int]
     broken: dict[str, str]  # each unreadable image, and why
+    names: dict[str, list[str]]  # each of the source's own splits' images, in stored order
+    copies: list[list[str]]  # each picture that is there more than once
+    leaks: list[list[str]]  # those of them that are in two of the source's own splits
+    conflicts: list[list[str]]  # in two classes, the same way up: a mirror may be another class
 
 
-def decode_source(source: Source, size: int, folder: Path) -> tuple[Contents, dict[str, list[str]]]:
-    """Also returns each split's image names, in stored order."""
+class _Row(NamedTuple):
+    label: int
+    pixel_hash: bytes
+    place: int  # in the order of decoding
+    name: str
+
+
+def decode_source(source: Source, size: int, folder: Path) -> Contents:
     _check_labels(source)
-    whole, names = hashlib.sha256(), {}
+    whole, parts = hashlib.sha256(), {}
     broken: dict[str, str] = {}
+    sketches = np.empty(sum(len(part.labels) for part in source.parts.values()), kin.SKETCH)
+    rows: list[_Row] = []
     for split, part in source.parts.items():
-        labels, hashes, names[split] = _decode_part(part, size, folder / split, broken)
-        whole.update(f"{split}:{len(labels)}:".encode())
-        for label, pixels in zip(labels, hashes, strict=True):
-            whole.update(label.to_bytes(4, "big") + pixels)
-    contents = Contents(
+        parts[split] = _decode_part(part, size, folder / split, broken, sketches[len(rows) :])
+        rows += parts[split]
+        whole.update(f"{split}:{len(parts[split])}:".encode())
+        for row in parts[split]:
+            whole.update(row.label.to_bytes(4, "big") + row.pixel_hash)
+    labels = np.array([row.label for row in rows], np.int64)
+    hashes = np.frombuffer(b"".join(row.pixel_hash for row in rows), np.uint8).reshape(-1, 32)
+    splits = np.repeat(range(len(parts)), list(map(len, parts.values())))
+    found, names = kin.find(sketches, hashes, labels), [row.name for row in rows]
+    for number, split in enumerate(parts):
+        own = splits == number
+        families = (found.alikes if split == UNSPLIT else found.copies)[own]
+        related = len(set(families)) < len(families) or (split == UNSPLIT and found.any_alike)
+        index = folder / f"{split}.npz"
+        np.savez(index, labels=labels[own], hashes=hashes[own], families=families, related=related)
+    return Contents(
         digest=whole.hexdigest(),
         classes=source.classes,
         groups=source.groups,
         skipped=source.skipped,
         broken=broken,
+        names={split: [row.name for row in own] for split, own in parts.items()},
+        copies=_spanning(names, found.copies, np.arange(len(rows))),
+        leaks=_spanning(names, found.copies, splits),
+        conflicts=_spanning(names, found.twins, labels),
     )
-    return contents, names
 
 
-def _shrink(size: int, load: Callable[[], Array]) -> tuple[bytes, Array, Array] | str:
-    """The hash, the pixels at the study's size and a thumbnail; or why there are none."""
+def _spanning(names: list[str], families: Array, kinds: Array) -> list[list[str]]:
+    """The names in each family that has images of more than one kind."""
+    mixed = np.bincount(np.unique([families, kinds], axis=1)[0]) > 1
+    members = defaultdict(list)
+    for image in np.flatnonzero(mixed[families]):
+        members[families[image]].append(names[image])
+    return sorted(map(sorted, members.values()))
+
+
+def _shrink(size: int, load: Callable[[], Array]) -> tuple[bytes, Array, Any] | str:
+    """The hash, the pixels at the study's size and a sketch; or why there are none."""
     try:
         pixels = load()
     except (*UNREADABLE, zipfile.BadZipFile, zlib.error) as error:
         return str(error)
-    return pixel_hash(pixels), resize(pixels, size), kin.thumbnail(pixels)
+    return pixel_hash(pixels), resize(pixels, size), kin.sketch(pixels)
 
 
 def _decode_part(
-    part: Part, size: int, stem: Path, broken: dict[str, str]
-) -> tuple[list[int], list[bytes], list[str]]:
+    part: Part, size: int, stem: Path, broken: dict[str, str], sketches: Array
+) -> list[_Row]:
+    """Writes the pixels, adds to `broken`, and fills the start of `sketches`."""
     threads = min(MOST_THREADS, cpu_count())
     workers = Parallel(threads, prefer="threads", return_as="generator", batch_size=16)
     decoded = workers(map(delayed(partial(_shrink, size)), part.loaders))
     bar = tqdm(decoded, f"Decoding {stem.name}", len(part.labels), disable=None, leave=False)
     unsorted = stem.with_suffix(".unsorted")
-    rows: list[tuple[int, bytes, int, str]] = []
-    thumbnails = np.empty((len(part.labels), kin.SIDE, kin.SIDE, 3), np.uint8)
+    rows: list[_Row] = []
     with unsorted.open("w+b") as scratch, stem.with_suffix(".u8").open("wb") as file:
         for image, label, name in zip(bar, part.labels.tolist(), part.names, strict=True):
             if isinstance(image, str):
                 broken[name] = image
                 continue
-            thumbnails[len(rows)] = image[2]
-            rows.append((label, image[0], len(rows), name))
+            sketches[len(rows)] = image[2]
+            rows.append(_Row(label, image[0], len(rows), name))
             scratch.write(image[1].tobytes())
         rows.sort()
-        for _, _, place, _ in rows:
-            scratch.seek(place * size * size * 3)
+        for row in rows:
+            scratch.seek(row.place * size * size * 3)
             file.write(scratch.read(size * size * 3))
     unsorted.unlink()
     if not rows:
         raise Refusal(f"No image of {stem.name} can be read. {name}: {broken[name]}.")
-    labels, hashes, order, names = map(list, zip(*rows, strict=True))
-    index: dict[str, Any] = {
-        "labels": np.array(labels, np.int64),
-        "hashes": np.frombuffer(b"".join(hashes), np.uint8).reshape(-1, 32),
-        "thumbnails": thumbnails[order],
-    }
-    if stem.name == UNSPLIT:  # ours to split
-        index["families"] = kin.families(index["thumbnails"], index["hashes"])
-    np.savez(stem.with_suffix(".npz"), **index)
-    return labels, hashes, names
+    sketches[: len(rows)] = sketches[[row.place for row in rows]]
+    return rows
 
 
 def _check_labels(source: Source) -> None:

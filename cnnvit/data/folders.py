@@ -6,6 +6,7 @@ import unicodedata
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -17,6 +18,7 @@ from cnnvit.metrics import Array
 from cnnvit.portable import SUFFIXES, decode, is_litter
 
 MOST_FILE_GIB, MOST_ZIP_GIB = 1, 500
+UTF8_FLAG = 0x800
 TINY_LABELS = ("val", "val_annotations.txt")
 Key = tuple[str, ...]  # a file's folders and name
 Files = dict[Key, Callable[[], bytes]]
@@ -54,11 +56,17 @@ def read_zip(path: Path) -> Source:
         )
     if any(member.flag_bits & 1 for member in members):
         raise Refusal(f"{path} needs a password. Unpack it yourself and give the folder.")
-    files: Files = {
-        PurePosixPath(member.filename.replace("\\", "/")).parts: partial(archive.read, member)
-        for member in members
-    }
-    return _sort_out(files, path)
+    return _sort_out({_key(member): partial(archive.read, member) for member in members}, path)
+
+
+def _key(member: zipfile.ZipInfo) -> Key:
+    """Many tools write UTF-8 without its flag. One zip may mix that with true CP437 names, all of
+    which ZipFile's `metadata_encoding` would read one way."""
+    name = member.filename
+    if not member.flag_bits & UTF8_FLAG:
+        with suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    return PurePosixPath(name.replace("\\", "/")).parts
 
 
 def _sort_out(files: Files, where: Path) -> Source:

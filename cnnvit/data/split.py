@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from cnnvit.data.kin import FEW
 from cnnvit.metrics import Array
 
 
@@ -20,21 +21,16 @@ def _keys(hashes: Sequence[bytes], seed: int) -> Array:
 
 def hold_out(labels: Array, hashes: Sequence[bytes], fraction: float, seed: int) -> Array:
     """A mask of `fraction` of each class: at least one image, unless it is the class's only one."""
-    keys = _keys(hashes, seed)
-    held = np.zeros(len(labels), dtype=bool)
-    for label in np.unique(labels):
-        members = np.flatnonzero(labels == label)
-        count = min(max(1, round(fraction * len(members))), len(members) - 1)
-        held[members[np.argsort(keys[members], kind="stable")[:count]]] = True
-    return held
+    return divide(labels, hashes, np.arange(len(labels)), [fraction], seed) == 1
 
 
-def three_ways(
+def divide(
     labels: Array, hashes: Sequence[bytes], families: Array, shares: Sequence[float], seed: int
 ) -> Array:
     """Each image's side: 0 for training, or 1 + the place of its share. Families stay together.
 
-    A family counts with the class of its first image. Every class keeps a family for training.
+    A family is ranked by its first image's hash, and counts with that image's class. Every class
+    keeps a family for training. Stored runs depend on each detail of this rule.
     """
     _, first, family, sizes = np.unique(
         families, return_index=True, return_inverse=True, return_counts=True
@@ -45,9 +41,11 @@ def three_ways(
         members = np.flatnonzero(labels[first] == label)
         members = members[np.argsort(keys[members], kind="stable")]
         # The largest always trains; on another side it would outweigh the rest of its class.
-        free = np.delete(members, sizes[members].argmax())
+        largest = np.flatnonzero(sizes[members] == sizes[members].max())
+        free = np.delete(members, largest[0 if len(shares) > 1 else -1])
         for side, share in enumerate(shares, 1):
             wanted = max(1, round(share * sizes[members].sum()))
+            free = free[np.argsort(sizes[free] > max(wanted, FEW), kind="stable")]  # too big: last
             taken = np.cumsum(sizes[free]) - sizes[free] < wanted
             sides[free[taken]], free = side, free[~taken]
     return sides[family]

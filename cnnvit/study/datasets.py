@@ -41,6 +41,12 @@ ARCHIVES = {
         "90528d7ca1a48142e341f4ef8d21d0de",
     ),
 }
+# Published results rest on these, so they are split as they were then, without regard to copies.
+PUBLISHED = (
+    *(known.digest for known in BUILT_IN.values()),
+    "2574a8c018569c4052d32b46726af60f78e604c0badd46ad943d41f61b2402fa",  # cifar10-subset
+    "9ae69a04ed6b831ca9b280d6663fc7d01d9154346c00ed2fe2a1dcc3f1295a8a",  # tiny-imagenet-subset
+)
 NAMES = (*BUILT_IN, *ARCHIVES)
 TITLES = {
     "cifar10": "CIFAR-10",
