@@ -34,7 +34,6 @@ from PIL import Image, UnidentifiedImageError
 Array = NDArray[Any]
 Model = Callable[[Array], Any]  # (batch, 3, size, size) float32, normalised -> logits
 FORMAT, MODEL, ABOUT, SCRIPT = 1, "model.onnx", "model.json", "predict.py"
-READING = 2
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 # The last three cannot be read. They are listed so as to be reported, not passed over.
 SUFFIXES = (

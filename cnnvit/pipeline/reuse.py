@@ -39,10 +39,13 @@ def follow_data(study: Study, store: Store) -> list[str]:
 
     Returns what to tell the user.
     """
-    if not ((binding := store.binding(study)) and binding.sources):
+    if not (binding := store.binding(study)):
         return []
     datasets, told = list(binding.datasets), []
-    for place, (then, source) in enumerate(zip(binding.datasets, binding.sources, strict=True)):
+    # Where the sources were not written down, the study's own may be the same images.
+    for place, (then, source) in enumerate(
+        zip(binding.datasets, binding.sources or study.data, strict=False)
+    ):
         if then.name in NAMES or not Path(source).exists():
             continue
         from cnnvit.data.cache import prepare  # slow, and built-in data does without
@@ -53,14 +56,14 @@ def follow_data(study: Study, store: Store) -> list[str]:
             continue
         changed = f"{source} has changed since {study.name} ran on it"
         if now.digest == then.digest:
-            datasets[place] = now
+            datasets[place] = now.model_copy(update={"name": then.name})
         elif gone := sorted(set(then.class_names) - set(now.class_names)):
             raise Refusal(
                 f"{changed}, and no longer has the class {gone[0]!r}. `cnnvit run` trains on it as "
                 "it is now, and keeps the earlier runs."
             )
-        else:
+        elif binding.sources:
             told.append(f"{changed}. These runs are of the earlier images; `cnnvit run` follows.")
     if datasets != list(binding.datasets):
-        store.bind(study, dict(zip(datasets, binding.sources, strict=True)))
+        store.rebind(study, binding.model_copy(update={"datasets": tuple(datasets)}))
     return told

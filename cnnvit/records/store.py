@@ -4,6 +4,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from cnnvit import places
 from cnnvit.errors import Refusal
@@ -87,17 +88,17 @@ class Store:
 
     def bind(self, study: Study, sources: dict[DataName, str], keep_others: bool = False) -> None:
         """Remembers what the study's `data` stands for, so that a report needs no data."""
+        known = _bound(self.study_folder(study) / BINDING, study) if keep_others else None
+        if not (known and known.self_normalising and set(sources) <= set(known.datasets)):
+            found: dict[str, Any] = {"datasets": tuple(sources), "sources": tuple(sources.values())}
+            self.rebind(
+                study, DataBinding(declared=_declared(study), self_normalising=True, **found)
+            )
+
+    def rebind(self, study: Study, binding: DataBinding) -> None:
         path = self.study_folder(study) / BINDING
         with locked(path.with_suffix(".lock")):
-            known = _bound(path, study) if keep_others else None
-            if not (known and known.self_normalising and set(sources) <= set(known.datasets)):
-                binding = DataBinding(
-                    declared=_declared(study),
-                    datasets=tuple(sources),
-                    sources=tuple(sources.values()),
-                    self_normalising=True,
-                )
-                write_sealed(path, binding)
+            write_sealed(path, binding)
 
     def binding(self, study: Study) -> DataBinding | None:
         """What the study last ran on: here, or else where it was published."""

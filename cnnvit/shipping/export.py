@@ -117,7 +117,7 @@ def _make_files(study: Study, store: Store, jobs: list[Job], runtimes: tuple[str
             list(export_runs([(job, store.writable(job))]))
         if not all(store.find(job).is_exported(study, runtime) for runtime in runtimes):
             raise Refusal(
-                f"Exporting {job.title} needs {job.dataset.name}'s images, which are not in the "
+                f"Exporting {job.title} needs the images of {job.dataset.name}, which are not in the "
                 "cache. `cnnvit run` the study with --data PATH first."
             )
     return study
