@@ -43,6 +43,28 @@ def class_accuracy(labels: Array, correct: Array, classes: int) -> Array:
     return np.divide(hits, counts, out=np.full(classes, np.nan), where=counts > 0)
 
 
+def guessing(labels: Array) -> float:
+    """The balanced accuracy of answers that ignore the image."""
+    return 1 / len(np.unique(labels))
+
+
+def balancing(labels: Array) -> Array:
+    """A weight for each image, 1 on average, that makes every class count alike."""
+    return len(labels) * guessing(labels) / np.bincount(labels)[labels]
+
+
+def balanced_top1(labels: Array, correct: Array) -> float:
+    """The mean recall of the classes that occur. `correct` is (images,) or (seeds, images)."""
+    return float(np.mean(correct * balancing(labels)))
+
+
+def majority_share(labels: Array) -> float | None:
+    """The top-1 of always naming the largest class; None where the classes are about even."""
+    counts = np.unique(labels, return_counts=True)[1]
+    uneven = counts.max() > max(1.1 * counts.min(), counts.min() + 1)
+    return float(counts.max() / len(labels)) if uneven else None
+
+
 def macro_f1(labels: Array, predictions: Array) -> float:
     """The mean over classes that occur as a label or as a prediction."""
     either = np.bincount(np.concatenate([labels, predictions]))

@@ -37,7 +37,3 @@ recipe:
   split_seed: 42
   deterministic: true
 evaluation: {batch_size: 64, robustness_images: 1000, adaptation_images: 512}
-selection:
-  # Accuracy first: these models differ 25-fold in size, and the default weights, which are for
-  # matched models, would choose the smallest even if it had learnt nothing.
-  weights: {clean: 0.75, noise: 0.1, calibration: 0.1, latency: 0.03, params: 0.02}

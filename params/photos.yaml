@@ -22,7 +22,3 @@ recipe:
   std: [0.229, 0.224, 0.225]
   validation_fraction: 0.2
 evaluation: {batch_size: 64, robustness_images: 200, adaptation_images: 256}
-selection:
-  split: validation
-  # Accuracy first: these models differ severalfold in size and speed, which would swamp it.
-  weights: {clean: 0.75, noise: 0.1, calibration: 0.1, latency: 0.03, params: 0.02}

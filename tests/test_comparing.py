@@ -1,13 +1,13 @@
 """A study against a publication, against a baseline, and across its own tiers."""
 
-import re
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
-from helpers import TINY, variant
+from helpers import ROOT, TINY, variant
 from scipy import stats
-from test_report import blocks, recast, text
+from test_report import blocks, recast, text, weighted
 
 from cnnvit.analysis.claims import Check, checks
 from cnnvit.analysis.collect import collect
@@ -36,7 +36,7 @@ published:
 
 @pytest.fixture(scope="module")
 def evidence(study, trained):
-    return collect(study, trained)[0]
+    return weighted(collect(study, trained)[0])
 
 
 def named(made):
@@ -72,10 +72,12 @@ def test_one_models_interval_over_seeds_is_students():
 
 
 def test_each_claim_is_measured_on_the_records(evidence):
-    findings = Findings(evidence)
+    findings = Findings(evidence, as_published=True)
 
     def ours(measure, models=PAIR):
-        return checks(findings, (Claim(measure=measure, models=models, figure=1),))[0].ours
+        return checks(Findings(evidence), (Claim(measure=measure, models=models, figure=1),))[
+            0
+        ].ours
 
     noisy = (evidence.scores(arch, condition="noise") for arch in PAIR)
     assert ours("noise") == difference_interval(*noisy)
@@ -213,29 +215,32 @@ def test_a_models_own_interval_ends_where_the_possible_values_do(evidence, monke
     assert (check.ours.low, check.ours.estimate, check.ours.high) == (1, 2.5, 3)
 
 
-@pytest.mark.parametrize(
-    ("high", "told"),
-    [
-        (0.2, r"low scores highest\. .* a scores 0.9000 and c 0.2000"),
-        (0.899, r"It is a tie between low and high\. .* a scores 0.9000 and c 0.8990"),
-    ],
-)
-def test_across_tiers_the_leader_meets_the_best_of_another_tier(evidence, monkeypatch, high, told):
-    means = {"a": 0.9, "b": 0.8995, "c": high, "d": 0.1}
-    monkeypatch.setattr(
-        Findings,
-        "score_sample",
-        lambda _, arch, __: seed_sample([means[arch] - 0.001, means[arch] + 0.001]),
-    )
-    assert re.search(
-        f"Across the tiers: {told}", text(blocks(in_two_tiers(evidence), answer.answer))
-    )
-
-
-def test_the_answer_says_when_temperature_scaling_undoes_a_lead_in_calibration(trained):
-    for name, undone in (("tuned", True), ("paper", False)):
+def test_calibration_is_judged_after_scaling_except_by_a_published_score(trained):
+    for name, variant_ in (("tuned", "temperature"), ("paper", "base")):
         (evidence,) = collect(load_study(name), trained)
-        assert ("takes that lead away" in text(blocks(evidence, answer.answer))) == undone
+        findings, split = Findings(evidence), evidence.study.selection.split
+        rows = pd.read_csv(ROOT / "reports" / name / "results.csv").query(
+            f"metric == 'ece' and condition == 'clean' and variant == '{variant_}'"
+        )
+        ece = rows.groupby(["split", "arch"])["value"].mean()
+        assert findings.choice.utilities.at["cnn", "calibration"] == pytest.approx(
+            1 - ece[split, "cnn"]
+        )
+        assert f"{ece['test', 'vit']:.4f}" in text(answer.answer(findings))
+        assert findings.verdict.arch == "cnn"
+
+
+def test_across_tiers_accuracy_chooses_among_the_tiers_choices(trained):
+    findings = Findings(*collect(load_study("budgets"), trained))
+    picks = [tier.verdict.arch for tier in findings.tiers.values()]
+    assert picks == ["vit-60k", "cnn-250k", "cnn-1m"]  # the first is its tier's less accurate
+    assert (findings.verdict.arch, findings.verdict.certainty) == ("cnn-1m", "clear")
+    assert [c.rival for c in findings.verdict.comparisons] == ["cnn-250k", "vit-60k"]
+    assert "Across the tiers: Choose CNN 1M." in text(answer.answer(findings))
+    small = findings.what_if(
+        findings.evidence.study.selection.model_copy(update={"max_params": 1e5})
+    )
+    assert (small.verdict.arch, small.verdict.tied) == ("vit-60k", ["vit-60k", "cnn-60k"])
 
 
 def test_a_studys_caution_comes_before_its_answer(tmp_path, trained):

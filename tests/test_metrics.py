@@ -33,6 +33,8 @@ def test_scores_agree_with_scikit_learn(seed):
         assert metrics.top_k(got["rank"], k, 7) == pytest.approx(expected)
     f1 = oracle.f1_score(labels, got["prediction"], average="macro")
     assert metrics.macro_f1(labels, got["prediction"]) == pytest.approx(f1)
+    balanced = oracle.balanced_accuracy_score(labels, got["prediction"])
+    assert metrics.balanced_top1(labels, got["rank"] == 1) == pytest.approx(balanced)
     recall = oracle.recall_score(
         labels, got["prediction"], labels=classes, average=None, zero_division=np.nan
     )

@@ -1,5 +1,6 @@
 import csv
 import os
+import re
 import shutil
 import subprocess
 from dataclasses import replace
@@ -49,7 +50,13 @@ PUBLISHED = ROOT / "reports" / "paper"
 
 @pytest.fixture(scope="module")
 def evidence(study, trained):
-    return collect(study, trained)[0]
+    return weighted(collect(study, trained)[0])
+
+
+def weighted(evidence):
+    """As if the study had set the published weights itself."""
+    rule = evidence.study.selection
+    return Findings(evidence).what_if(rule.model_copy(update={"weights": rule.weights})).evidence
 
 
 def recast(evidence, models, seeds=2, classes=None, **selection):
@@ -178,8 +185,8 @@ def test_a_clear_lead_is_a_choice_and_equal_models_are_a_tie(evidence):
 
 
 def test_a_tie_whose_interval_leaves_out_zero_says_why(evidence):
-    findings = Findings(evidence)
     for p_value, explained in ((0.04, True), (0.06, False)):
+        findings = Findings(evidence)
         vars(findings)["comparisons"] = [
             replace(c, holm_p=0.2, interval=replace(c.interval, p_value=p_value))
             for c in findings.comparisons
@@ -192,7 +199,7 @@ def test_a_tie_whose_interval_leaves_out_zero_says_why(evidence):
     [
         ({"A": "cnn"}, {}, "Choose A, the only eligible model."),
         ({"A": "cnn", "B": "vit"}, {"seeds": 1}, "leave out how much training varies"),
-        ({"A": "cnn", "B": "vit"}, {"max_params": 9}, "No model is eligible. A is excluded: "),
+        ({"A": "cnn", "B": "vit"}, {"max_params": 9}, "none is recommended. A is excluded: "),
     ],
 )
 def test_every_section_takes_odd_studies(evidence, models, options, told):
@@ -244,7 +251,7 @@ def test_the_explorer_follows_its_controls(evidence):
     for criterion, column, pick in (("clean", "clean", "idxmax"), ("params", "params", "idxmin")):
         changed = rule.model_copy(update={"weights": Weights(**{criterion: 1})})
         winner = evidence.label(findings.figures[column].agg(pick))
-        assert text(explore.what_if(findings, changed)).startswith(f"{winner} scores highest")
+        assert re.search(f"(Choose|Take) {winner}", text(explore.what_if(findings, changed)))
     (plot,) = explore.one_class(findings, 3, "snow")
     threes = evidence.scores("cnn", condition="snow:5")[:, evidence.labels["test", "snow:5"] == 3]
     assert plot.figure.axes[0].lines[0].get_xydata()[-1] == pytest.approx([5, 100 * threes.mean()])

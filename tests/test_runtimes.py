@@ -170,8 +170,9 @@ def test_selection_uses_the_runtimes_own_accuracy_and_timing(evidence):
     p95 = np.mean([np.percentile(timing.samples_ms, 95) for timing in occasion[best]])
     assert under.figures.at[best, "p95_ms"] == pytest.approx(p95)
     (table,) = deployment.verdicts(findings)
-    assert table.data["Margin"][1] == pytest.approx(under.choice.margin)
-    assert under.choice.ranking[-1] == best
+    assert under.verdict.arch not in (best, None)
+    assert table.data["Choice"][1].startswith(evidence.label(under.verdict.arch))
+    assert table.data["Margin"][1] == pytest.approx(100 * under.figures["balanced"].max())
     plot = list(deployment.speeds(findings))[-2]
     drawn = plot.figure.axes[0].lines[evidence.archs.index(best)].get_xdata()
     assert drawn[1] == pytest.approx(under.figures.at[best, "latency_ms"])

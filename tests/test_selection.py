@@ -127,7 +127,7 @@ def test_the_pareto_set():
     models = PUBLISHED.copy()
     models.loc["twin"] = models.loc["cnn"]
     models.loc["slower"] = models.loc["cnn"] + [0, 0, 0, 0.1, 0]
-    assert firmness.pareto_set(models, RULE)[1] == ["cnn", "vit", "twin"]
+    assert firmness.pareto_set(models) == ["cnn", "vit", "twin"]
 
 
 def test_without_a_criterion_the_third_model_may_lead():

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cnnvit.metrics import Array
+from cnnvit.metrics import Array, majority_share
 from cnnvit.records.formats import Attempt, Completion, DataRecord, ExportRecord, Pace
 from cnnvit.records.timings import Occasion, setting
 from cnnvit.study.datasets import DataName
@@ -64,7 +64,15 @@ class Evidence:
 
     @property
     def data(self) -> DataRecord:
-        return self.all_records[0].completion.data
+        """Names follow the data as it was last read: a folder may have been renamed since."""
+        recorded, now = self.all_records[0].completion.data, self.dataset
+        names = {"classes": now.class_names, "broken": now.broken} if now.class_names else {}
+        return recorded.model_copy(update=names)
+
+    @property
+    def majority_share(self) -> float | None:
+        """The test top-1 of always naming the largest class; None where the classes are even."""
+        return majority_share(self.labels["test", "clean"])
 
     def among(self, archs: list[str]) -> "Evidence":
         """As if the study had only these models."""

@@ -1,74 +1,28 @@
-"""The headline figures of one data set: the choice, and each difference with its interval."""
+"""The headline figures of one data set: the verdict, and each difference with its interval."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from itertools import combinations
 
 import numpy as np
 import pandas as pd
 
 from cnnvit import metrics
+from cnnvit.analysis.comparisons import Comparison, compare
 from cnnvit.analysis.evidence import Evidence
-from cnnvit.analysis.intervals import (
-    ALPHA,
-    Interval,
-    Sample,
-    difference,
-    holm,
-    per_image_sample,
-    resampled_sample,
-    seed_sample,
-    seeds_needed,
-)
+from cnnvit.analysis.guessing import SPLITS, Answers, guessers, tries
+from cnnvit.analysis.intervals import Sample, per_image_sample, resampled_sample, seed_sample
 from cnnvit.analysis.results import TIMING_COLUMNS, results_table, timing_figures
 from cnnvit.analysis.selection import FIGURE, Choice, select
+from cnnvit.analysis.verdict import SAME_COST, Verdict, by_accuracy, by_score
 from cnnvit.metrics import Array
-from cnnvit.study.schema import EXPORTS
+from cnnvit.records.timings import noise
+from cnnvit.study.datasets import is_other_data
+from cnnvit.study.schema import EXPORTS, Selection
+from cnnvit.study.stages import scaled_variant
 
 RESAMPLES = 200
-LOWER_IS_BETTER = ("ece", "nll", "brier", "latency_ms")
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """`interval` is for `leader` minus `rival`."""
-
-    measure: str
-    leader: str
-    rival: str
-    means: tuple[float, float]
-    interval: Interval
-    holm_p: float
-    seeds_needed: int | None
-
-    @property
-    def is_tie(self) -> bool:
-        return self.holm_p >= ALPHA
-
-
-def compare(samples: Iterable[tuple[str, dict[str, Sample]]]) -> list[Comparison]:
-    """On each measure, its leader against each other model, closest first.
-
-    The leader is known only afterwards, so Holm's correction counts every pair.
-    """
-    pairs = []
-    for measure, by_arch in samples:
-        sign = 1 if measure in LOWER_IS_BETTER else -1
-        ranked = sorted(by_arch, key=lambda arch: sign * by_arch[arch].mean)
-        pairs += [(measure, by_arch, a, b, a == ranked[0]) for a, b in combinations(ranked, 2)]
-    intervals = [difference(by_arch[a], by_arch[b]) for _, by_arch, a, b, _ in pairs]
-    adjusted = holm([interval.p_value for interval in intervals])
-    level = ALPHA / max(1, int((adjusted >= ALPHA).sum()))  # what the first open one has to pass
-    found = []
-    for (measure, by_arch, a, b, shown), interval, p in zip(
-        pairs, intervals, adjusted, strict=True
-    ):
-        if shown:
-            first, second = by_arch[a], by_arch[b]
-            needed = seeds_needed(first, second, level) if p >= ALPHA else None
-            found.append(Comparison(measure, a, b, (first.mean, second.mean), interval, p, needed))
-    return found
+MATCHED = 1.25  # the largest model over the smallest, up to which the published weights make sense
 
 
 @cache
@@ -88,6 +42,8 @@ def _resampled_ece(confidence: Array, correct: Array) -> Array:
 @dataclass(frozen=True)
 class Findings:
     evidence: Evidence
+    as_published: bool = False  # whether it is held against another study's publication
+    whole: "Findings | None" = None  # whose measurements these are, for a tier or a what-if
 
     @cached_property
     def results(self) -> pd.DataFrame:
@@ -100,38 +56,106 @@ class Findings:
         table = rows.pivot(index="seed", columns="arch", values="value")[self.evidence.archs]
         return table.loc[list(self.evidence.study.seeds)].rename(columns=self.evidence.label)
 
+    def _with(self, rule: Selection) -> Evidence:
+        study = self.evidence.study.model_copy(update={"selection": rule})
+        return replace(self.evidence, study=study)
+
     def under(self, runtime: str, hardware: str) -> "Findings":
         """The same runs, with the choice made in another runtime or on other hardware."""
-        study = self.evidence.study
-        rule = study.selection.model_copy(update={"runtime": runtime, "hardware": hardware})
-        return Findings(replace(self.evidence, study=study.model_copy(update={"selection": rule})))
+        changes = {"runtime": runtime, "hardware": hardware}
+        rule = self.evidence.study.selection.model_copy(update=changes)
+        return Findings(self._with(rule), self.as_published)
+
+    def what_if(self, rule: Selection) -> "Findings":
+        """The same measurements under other weights and limits."""
+        return replace(self, evidence=self._with(rule), whole=self)
 
     @cached_property
     def tiers(self) -> dict[str, "Findings"]:
-        """Each tier as a study of its own; empty if the study has none."""
-        tiers = self.evidence.study.tiers.items()
-        return {tier: Findings(self.evidence.among(archs)) for tier, archs in tiers if tier}
+        """Each tier as a study of its own; empty if the study has fewer than two."""
+        tiers = self.evidence.study.tiers
+        return {
+            str(tier): replace(self, evidence=self.evidence.among(archs), whole=self)
+            for tier, archs in tiers.items()
+            if len(tiers) > 1
+        }
+
+    @property
+    def is_matched(self) -> bool:
+        """Whether the models of each tier are near enough in size to be called one budget."""
+        sizes = (
+            self.figures.loc[a, ["params", "macs"]] for a in self.evidence.study.tiers.values()
+        )
+        return all((own.max() <= MATCHED * own.min()).all() for own in sizes)
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether the weighted score chooses. If not, balanced accuracy does."""
+        study = self.evidence.study
+        one_budget = study.budget and not self.tiers and self.is_matched
+        return study.selection.has_weights or bool(one_budget)
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether calibration is judged as an export has it, and not as a published score does."""
+        study = self.evidence.study
+        claims = study.published.claims if study.published else ()
+        scored = any(c.measure in ("score", "other_parts") for c in claims)
+        repeats = scored and not is_other_data(study, [self.evidence.dataset])
+        return not (repeats or self.as_published)
+
+    @property
+    def chance(self) -> float:
+        """The balanced accuracy of guessing, on the selection split."""
+        return metrics.guessing(self.evidence.labels[self.evidence.study.selection.split, "clean"])
 
     @cached_property
     def unavailable(self) -> dict[str, str]:
         return self.evidence.unavailable(self.evidence.study.selection.runtime)
 
+    def _variant(self, arch: str) -> str:
+        runtime = self.evidence.study.selection.runtime
+        return runtime if runtime in EXPORTS and arch not in self.unavailable else "base"
+
+    @cached_property
+    def guessing(self) -> dict[str, str]:
+        """The models that no rule may choose, and why."""
+        evidence = self.evidence
+        if self.whole:
+            return {a: why for a, why in self.whole.guessing.items() if a in evidence.records}
+        answers = {}
+        for arch, runs in evidence.records.items():
+            held, test = (
+                evidence.scores(arch, "prediction", "clean", s, self._variant(arch)) for s in SPLITS
+            )
+            picked = tuple(tries(run.history, len(evidence.study.trials)) for run in runs)
+            answers[arch] = Answers(held, test, picked)
+        labels = {split: evidence.labels[split, "clean"] for split in SPLITS}
+        return guessers(answers, labels, evidence.study.selection.split)
+
+    def _balanced(self, arch: str, split: str = "test", variant: str = "base") -> Array:
+        """(seeds, images) scores whose mean is the balanced accuracy."""
+        correct = self.evidence.scores(arch, "correct", "clean", split, variant)
+        return correct * metrics.balancing(self.evidence.labels[split, "clean"])
+
     def _figures(self, arch: str) -> dict[str, Array]:
         """The selector's figures, each (seeds, 1 + resamples), on the same resampled images."""
         evidence, rule = self.evidence, self.evidence.study.selection
-        split, exported = rule.split, rule.runtime in EXPORTS
-        variant = rule.runtime if exported and arch not in self.unavailable else "base"
+        split, exported, variant = rule.split, rule.runtime in EXPORTS, self._variant(arch)
         scores = {
             c: evidence.scores(arch, "correct", c, split, variant) for c in ("clean", "noise")
         }
         if evidence.families(split) and (rule.weights.corruption or not exported):
             scores["corruption"] = evidence.corruption_scores(arch, split, variant)
         figures = {name: cells @ _resamples(cells.shape[1]).T for name, cells in scores.items()}
-        figures["ece"] = self._ece(arch, split, variant)
+        judged = scaled_variant(variant) if self.is_scaled else variant
+        figures["ece"] = self._ece(arch, split, judged)
         labels, classes = evidence.labels[split, "clean"], evidence.dataset.classes
         recall = [metrics.class_accuracy(labels, run, classes) for run in scores["clean"]]
         fixed = pd.DataFrame({"worst_recall": np.nanmin(recall, axis=1)})
+        fixed["balanced"] = np.nanmean(recall, axis=1)
         fixed["params"] = evidence.records[arch][0].completion.params
+        fixed["macs"] = evidence.records[arch][0].completion.macs
         if evidence.timed:
             timings = pd.DataFrame(map(timing_figures, evidence.timed.get(arch, [])))
             timings = timings.reindex(columns=list(TIMING_COLUMNS))
@@ -148,7 +172,8 @@ class Findings:
 
     @cached_property
     def _selection_figures(self) -> dict[str, dict[str, Array]]:
-        return {arch: self._figures(arch) for arch in self.evidence.archs}
+        measured = self.whole._selection_figures.__getitem__ if self.whole else self._figures
+        return {arch: measured(arch) for arch in self.evidence.archs}
 
     @cached_property
     def runs(self) -> pd.DataFrame:
@@ -169,7 +194,35 @@ class Findings:
 
     @cached_property
     def choice(self) -> Choice:
-        return select(self.figures, self.evidence.study.selection, self.unavailable)
+        """Who is eligible, and their weighted scores. Only `verdict` says whom to choose."""
+        barred = self.guessing | self.unavailable
+        return select(self.figures, self.evidence.study.selection, barred)
+
+    @property
+    def costs(self) -> pd.DataFrame:
+        """The columns of `figures` that can say which model is cheaper."""
+        timed = self.evidence.timed
+        trusted = timed and not noise(timed)
+        return self.figures[[cost for cost in SAME_COST if trusted or cost != "latency_ms"]]
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        choice, split = self.choice, self.evidence.study.selection.split
+        if self.is_weighted:
+            scored = [c for c in self.comparisons if c.measure == "score"]
+            return by_score(choice, scored, noisy="latency_ms" not in self.costs)
+        # Where a tier has chosen by its score, only its choice goes on.
+        tiers = [tier for tier in self.tiers.values() if tier.is_weighted]
+        beaten = {a for tier in tiers for a in tier.evidence.archs if a != tier.verdict.arch}
+        samples = {
+            arch: per_image_sample(self._balanced(arch, split, self._variant(arch)))
+            for arch in self.evidence.archs
+            if arch not in choice.excluded and arch not in beaten
+        }
+        found = by_accuracy(samples, self.costs, self.chance, choice.excluded)
+        # Winning across the tiers does not settle a tie within one.
+        within = [a for tier in tiers if tier.verdict.arch == found.arch for a in tier.verdict.tied]
+        return replace(found, tied=list(dict.fromkeys([*found.tied, *within])))
 
     def score_sample(self, arch: str, criteria: Collection[str]) -> Sample:
         """These parts of each run's score, each utility taken as a line through its mean."""
@@ -190,8 +243,11 @@ class Findings:
             return per_image_sample(self.evidence.scores(arch, condition=measure))
         if measure == "corruption":
             return per_image_sample(self.evidence.corruption_scores(arch))
-        if measure == "ece":
-            return resampled_sample(self._ece(arch))
+        if measure == "balanced":
+            return per_image_sample(self._balanced(arch))
+        if measure in ("ece", "scaled_ece"):
+            variant = "base" if measure == "ece" else scaled_variant("base")
+            return resampled_sample(self._ece(arch, variant=variant))
         if measure == "latency_ms":
             return seed_sample(self.evidence.latency_ms(arch))
         return per_image_sample(self.evidence.scores(arch, measure))
@@ -200,25 +256,17 @@ class Findings:
     def comparisons(self) -> list[Comparison]:
         """The primary comparisons, on test images; the score is on the selection split."""
         evidence, choice = self.evidence, self.choice
-        names = [
-            "clean",
-            "noise",
-            *["corruption"] * bool(evidence.families()),
-            "ece",
-            "nll",
-            "brier",
-        ]
+        ece = "scaled_ece" if self.is_scaled else "ece"
+        names = ["clean", *["balanced"] * bool(evidence.majority_share), "noise"]
+        names += [*["corruption"] * bool(evidence.families()), ece, "nll", "brier"]
         samples = {name: {a: self.sample(name, a) for a in evidence.archs} for name in names}
+        for arch in self.guessing:  # whoever knows nothing is easily well calibrated
+            del samples[ece][arch]
         if evidence.timed and len(evidence.study.seeds) > 1:  # one has no spread to judge it by
             samples["latency_ms"] = {a: self.sample("latency_ms", a) for a in evidence.timed}
-        samples["score"] = {a: self.score_sample(a, choice.weights) for a in choice.ranking}
+        if self.is_weighted:
+            samples["score"] = {a: self.score_sample(a, choice.weights) for a in choice.ranking}
         return compare(samples.items())
-
-    @property
-    def winners(self) -> list[str]:
-        """The model with the highest score, and those that it ties with."""
-        tied = [c.rival for c in self.comparisons if c.measure == "score" and c.is_tie]
-        return [*self.choice.ranking[:1], *tied]
 
     def closest(self, measure: str) -> Comparison | None:
         """The leader on this measure against the runner-up."""

@@ -70,8 +70,7 @@ def pareto(goods: pd.DataFrame) -> pd.Series:
     return ~pd.Series(beaten, index=goods.index, dtype=bool)
 
 
-def pareto_set(figures: pd.DataFrame, rule: Selection) -> tuple[list[str], list[str]]:
-    """The score's criteria that were measured, and the models that are undominated on them."""
-    criteria = [c for c in rule.weights.used if FIGURE[c] in figures] or ["clean"]
-    signs = [-1 if c in ("calibration", "latency", "params") else 1 for c in criteria]
-    return criteria, list(figures.index[pareto(figures[[FIGURE[c] for c in criteria]] * signs)])
+def pareto_set(figures: pd.DataFrame) -> list[str]:
+    """The models that are undominated on these columns of the selector's figures."""
+    signs = [-1 if c in ("ece", "latency_ms", "macs", "params") else 1 for c in figures]
+    return list(figures.index[pareto(figures * signs)])

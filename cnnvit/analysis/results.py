@@ -20,6 +20,7 @@ FORMULA_START = r"^(?=[=+\-@\t\r'])"
 def summarise(columns: dict[str, Array], labels: Array, classes: int) -> dict[str, float]:
     correct = columns["correct"]
     figures: dict[str, float | None] = {"top1": correct.mean()}
+    figures["balanced_top1"] = metrics.balanced_top1(labels, correct)
     if "prediction" in columns:
         confidence = columns["confidence"]
         figures |= {

@@ -85,14 +85,14 @@ def broken_limits(model: Mapping[str, float], rule: Selection) -> list[str]:
     return broken
 
 
-def select(figures: pd.DataFrame, rule: Selection, unavailable: Mapping[str, str] = {}) -> Choice:
+def select(figures: pd.DataFrame, rule: Selection, barred: Mapping[str, str] = {}) -> Choice:
     """`figures` has a row for each model: means over seeds, in the columns of `FIGURE`.
 
     A criterion without a column is left out, and the other weights are not rescaled.
-    `unavailable` says why a model cannot be had in the rule's runtime.
+    `barred` says why a model may not be chosen, whatever its figures.
     """
     limits = {str(arch): broken_limits(row, rule) for arch, row in figures.iterrows()}
-    limits |= {arch: [reason] for arch, reason in unavailable.items()}
+    limits |= {arch: [reason] for arch, reason in barred.items()}
     eligible = figures.loc[[arch for arch, broken in limits.items() if not broken]]
     weights = {c: weight for c, weight in rule.weights.used.items() if FIGURE[c] in figures}
     utilities = pd.DataFrame(

@@ -31,6 +31,7 @@ def untrue(findings: Findings) -> list[str]:
         "noisy BatchNorm statistics help the CNN": helped == {CNN: True},
         "the noise was swept": evidence.study.evaluation.sweep,
         "corruptions were scored": evidence.families(),
+        "a weighted score chooses": findings.is_weighted,
         "both models were timed and scored": evidence.timed and len(findings.choice.ranking) == 2,
     }
     return [premise for premise, holds in said.items() if not holds]

@@ -28,11 +28,12 @@ def pick(report: Report) -> None:
 
 def _weigh(findings: Findings) -> None:
     rule, figures = findings.evidence.study.selection, findings.figures
+    scored = any(each.is_weighted for each in (findings, *findings.tiers.values()))
     controls = {
         criterion: widgets.FloatSlider(
             weight, min=0, max=1, step=0.01, description=CRITERIA[criterion], **SLIDER
         )
-        for criterion, weight in rule.weights
+        for criterion, weight in (rule.weights if scored else Weights(clean=1))
         if FIGURE[criterion] in figures
     }
     most = max(int(2 * figures["params"].max()), rule.max_params or 0)
@@ -46,13 +47,19 @@ def _weigh(findings: Findings) -> None:
             rule.max_latency_ms or slowest, description="most latency (ms)", **span, **SLIDER
         )
 
+    start = {key: control.value for key, control in controls.items()}
+
     def redraw(**values: float) -> None:
-        weights = {key: values.pop(key) for key in CRITERIA if key in values}
-        if not any(weights.values()):
-            show_blocks([Prose("Give at least one criterion a weight.")])
-            return
-        changed = rule.model_copy(update={**values, "weights": Weights(**weights)})
-        show_blocks(what_if(findings, changed))
+        """Only what was moved replaces the study's own rule."""
+        moved: dict[str, object] = {key: v for key, v in values.items() if v != start[key]}
+        weights = {key: values[key] for key in CRITERIA if key in values}
+        if moved.keys() & weights.keys():
+            if not any(weights.values()):
+                show_blocks([Prose("Give at least one criterion a weight.")])
+                return
+            moved["weights"] = Weights(**weights)
+        changes = {key: value for key, value in moved.items() if key not in weights}
+        show_blocks(what_if(findings, rule.model_copy(update=changes)))
 
     display(widgets.VBox([*controls.values(), widgets.interactive_output(redraw, controls)]))
 

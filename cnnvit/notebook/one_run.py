@@ -2,18 +2,28 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pandas as pd
 
+from cnnvit.analysis.guessing import SPLITS, Answers, guessers, tries
 from cnnvit.analysis.results import summarise
+from cnnvit.metrics import Array, majority_share
 from cnnvit.notebook.showing import show_blocks
 from cnnvit.plural import counted
 from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.report.blocks import Block, Plot, Table
 from cnnvit.report.figures.training import learning_curves
 from cnnvit.study.identity import Job
-from cnnvit.study.stages import core_stages
+from cnnvit.study.stages import Stage, core_stages
 
-SHOWN = {"top1": "Top-1", "ece": "ECE", "nll": "NLL", "brier": "Brier"}
+SHOWN = {
+    "top1": "Top-1",
+    "baseline": "Majority baseline",
+    "balanced_top1": "Balanced top-1",
+    "ece": "ECE",
+    "nll": "NLL",
+    "brier": "Brier",
+}
 
 
 def print_checks(job: Job, run: Run) -> None:
@@ -22,8 +32,22 @@ def print_checks(job: Job, run: Run) -> None:
     print(f"Completed {counted(len(history), 'epoch')}, {counted(run.completion().steps, 'step')}")
     if len(history) > 1:
         print("Training loss fell:", answer[history["train_loss"].iloc[[0, -1]].argmin() == 1])
-    above_chance = history["val_top1"].max() > 1 / job.dataset.classes
-    print("Validation top-1 is above chance:", answer[above_chance])
+    if not job.trial:  # a trial keeps no predictions to judge
+        clean = _scored(run, core_stages(job.study)[0])
+        held, test = (clean[split]["prediction"][None] for split in SPLITS)
+        answers = {job.arch: Answers(held, test, (tries(history, len(job.study.trials)),))}
+        guessing = guessers(answers, {split: clean[split]["label"] for split in SPLITS})
+        print("Validation top-1 is above chance:", answer[not guessing])
+        for reason in guessing.values():
+            print(f"{reason[0].upper()}{reason[1:]}.")
+
+
+def _scored(run: Run, stage: Stage) -> dict[str, dict[str, Array]]:
+    """The per-image columns of each split."""
+    table, _ = run.read_stage(stage, run.completion().checksums[WEIGHTS])
+    base = table[table["variant"] == "base"].assign(correct=lambda rows: rows["rank"] == 1)
+    parts = base.groupby("split", observed=True)
+    return {str(split): {name: part[name].to_numpy() for name in part} for split, part in parts}
 
 
 def show_results(job: Job, run: Run) -> None:
@@ -43,12 +67,14 @@ def _results(job: Job, run: Run) -> Iterator[Block]:
         return
     rows = []
     for stage in core_stages(job.study):
-        table, _ = run.read_stage(stage, done.checksums[WEIGHTS])
-        for split, part in table[table["variant"] == "base"].groupby("split", observed=True):
-            columns = {name: part[name].to_numpy() for name in part}
-            columns["correct"] = columns["rank"] == 1
+        for split, columns in _scored(run, stage).items():
             figures = summarise(columns, columns["label"], job.dataset.classes)
+            figures["baseline"] = majority_share(columns["label"]) or np.nan
             rows.append([split, stage.kind, *(figures[name] for name in SHOWN)])
     results = pd.DataFrame(rows, columns=["Images", "Condition", *SHOWN.values()])
     caption = f"The kept weights. Noise is Gaussian, σ = {job.study.evaluation.noise_sigma:g}."
+    if results[SHOWN["baseline"]].isna().all():
+        results = results.drop(columns=[SHOWN["baseline"], SHOWN["balanced_top1"]])
+    else:
+        caption += " The majority baseline always names the largest class."
     yield Table("results", caption, results, dict.fromkeys(SHOWN.values(), ".4f"))

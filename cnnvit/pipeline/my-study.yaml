@@ -6,7 +6,7 @@ seeds: [11, 29, 47]
 
 # data: ../my-photos     # a folder for each class; `cnnvit data PATH` audits it
 
-# budget: null           # for models whose sizes are not matched
+# budget: null           # for models whose sizes are not matched: accuracy then chooses
 # models:                # added to those of the study above
 #   vit: null            # removes one
 #   resnet: {model: "torchvision:resnet18"}

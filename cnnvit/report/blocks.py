@@ -50,12 +50,14 @@ class Table:
     caption: str
     data: pd.DataFrame
     formats: dict[str, str] = field(default_factory=dict)
+    most_rows: int | None = None  # that are shown; the CSV file has them all
 
     @property
     def rows(self) -> list[list[str]]:
         """The header, then the body, as shown."""
         specs = [self.formats.get(column, "") for column in self.data]
-        body = [list(map(_cell, row, specs)) for row in self.data.itertuples(index=False)]
+        shown = self.data.iloc[: self.most_rows]
+        body = [list(map(_cell, row, specs)) for row in shown.itertuples(index=False)]
         return [list(self.data), *body]
 
     @property
@@ -88,7 +90,7 @@ class Table:
                 f'<{tag} style="text-align:{side}">{escape(cell)}</{tag}>'
                 for cell, side in zip(row, self._sides, strict=True)
             )
-            for row, tag in zip(self.rows, ["th", *["td"] * len(self.data)], strict=True)
+            for row, tag in zip(self.rows, ["th", *["td"] * len(self.data)], strict=False)
         )
         lines = "".join(f"<tr>{row}</tr>\n" for row in body)
         table = f"<table><thead><tr>{header}</tr></thead>\n<tbody>{lines}</tbody></table>"

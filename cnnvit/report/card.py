@@ -6,10 +6,12 @@ import pandas as pd
 from cnnvit import metrics
 from cnnvit.analysis.calibration import threshold_for
 from cnnvit.analysis.evidence import Evidence, Record
+from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.results import summarise
 from cnnvit.portable import BATCH
 from cnnvit.report.blocks import Table, markdown_text
-from cnnvit.report.words import RUNTIMES
+from cnnvit.report.verdict import recommendation
+from cnnvit.report.words import RUNTIMES, against_guessing
 from cnnvit.study.datasets import CREDITS
 from cnnvit.study.stages import scaled_variant
 
@@ -41,10 +43,13 @@ def model_card(evidence: Evidence, record: Record, runtime: str) -> str:
         f"# {markdown_text(f'{evidence.label(job.arch)} on {data.name}')}",
         markdown_text(about),
         *([f"> {markdown_text(study.note)}"] if study.note else []),
+        "## The study's verdict",
+        *map(markdown_text, _verdict(evidence, job.arch)),
         "## Use",
         USE.format(size=study.recipe.image_size),
         "## Measured results",
-        f"On {data.counts['test']:,} test images, for this one run.",
+        f"On {data.counts['test']:,} test images, for this one run. "
+        + against_guessing(evidence.labels["test", "clean"]),
         _accuracy(evidence, record, runtime),
         _threshold(evidence, record, runtime),
         *_speed(evidence, record, runtime),
@@ -55,16 +60,27 @@ def model_card(evidence: Evidence, record: Record, runtime: str) -> str:
     return "\n\n".join(part.strip() for part in parts) + "\n"
 
 
+def _verdict(evidence: Evidence, arch: str) -> list[str]:
+    chosen, told = recommendation(Findings(evidence))
+    other = f"This file is {evidence.label(arch)}, which is not the study's choice."
+    return [*[other] * (arch != chosen), *told]
+
+
 def _accuracy(evidence: Evidence, record: Record, runtime: str) -> str:
     labels, classes = evidence.labels["test", "clean"], evidence.dataset.classes
-    sigma, table = evidence.study.evaluation.noise_sigma, {}
+    sigma, baseline, table = evidence.study.evaluation.noise_sigma, evidence.majority_share, {}
     for title, variant in (("This file", runtime), ("PyTorch", "base")):
         scaled = record.scores[scaled_variant(variant), "test", "clean"]
         figures = summarise(scaled, labels, classes)
         recall = metrics.class_accuracy(labels, scaled["correct"], classes)
         noisy = record.scores[variant, "test", "noise"]["correct"].mean()
+        uneven = {
+            "Top-1 of the majority baseline": f"{baseline or 0:.2%}",
+            "Balanced top-1": f"{figures['balanced_top1']:.2%}",
+        }
         table[title] = {
             "Top-1": f"{figures['top1']:.2%}",
+            **(uneven if baseline else {}),
             "Macro F1": f"{figures['macro_f1']:.2%}",
             "Recall of the worst class": f"{np.nanmin(recall):.2%}",
             f"Top-1 under noise of σ = {sigma:g}": f"{noisy:.2%}",

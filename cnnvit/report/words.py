@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from cnnvit import metrics
 from cnnvit.analysis.intervals import Interval
+from cnnvit.metrics import Array
 from cnnvit.records.formats import TimingRecord
 from cnnvit.study.recipe import Recipe
 
@@ -41,9 +43,11 @@ class Measure:
 
 MEASURES = {
     "clean": Measure("clean top-1", 2, 100, "%", " points"),
+    "balanced": Measure("balanced top-1", 2, 100, "%", " points"),
     "noise": Measure("noisy top-1", 2, 100, "%", " points"),
     "corruption": Measure("mean corruption top-1", 2, 100, "%", " points"),
     "ece": Measure("ECE", 4),
+    "scaled_ece": Measure("ECE after scaling", 4),
     "nll": Measure("NLL", 4),
     "brier": Measure("Brier score", 4),
     "latency_ms": Measure("latency", 2, 1, " ms", " ms"),
@@ -74,6 +78,17 @@ CONDITIONS = {"clean": "Clean", "noise": "Noisy"}
 
 def where(timing: TimingRecord) -> str:
     return f"in {RUNTIMES[timing.runtime]} on {timing.hardware}"
+
+
+def against_guessing(labels: Array) -> str:
+    """For uneven classes, where top-1 alone misleads; empty for even ones."""
+    if not (share := metrics.majority_share(labels)):
+        return ""
+    return (
+        f"The classes are uneven: always naming the largest gets {share:.2%} in top-1 (the "
+        f"majority baseline), and {metrics.guessing(labels):.2%} in balanced top-1, which counts "
+        "every class alike."
+    )
 
 
 def listing(items: Iterable[object]) -> str:

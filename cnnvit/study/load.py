@@ -11,7 +11,7 @@ from cnnvit import places
 from cnnvit.errors import Refusal, nearest
 from cnnvit.study.datasets import NAMES
 from cnnvit.study.normalisation import self_normalised
-from cnnvit.study.schema import Study, StudyFile
+from cnnvit.study.schema import Selection, Study, StudyFile
 from cnnvit.study.weights import is_file
 
 SUFFIXES = (".yaml", ".yml")
@@ -21,11 +21,26 @@ def load_study(study: str | Path) -> Study:
     """A study by its name in params/, or by its path."""
     path = _find(str(study), places.project(), places.roots())
     files: list[dict[str, Any]] = []
+    keys = _read(path, (), files)
+    _drop_published_weights(keys, files)
     try:
-        checked = StudyFile.model_validate(_read(path, (), files))
+        checked = StudyFile.model_validate(keys)
     except ValidationError as error:
         raise Refusal(explain(error, f"{path}: ", StudyFile)) from None
     return Study(path=path, self_normalised=self_normalised(checked, files), **dict(checked))
+
+
+def _drop_published_weights(merged: dict[str, Any], files: list[dict[str, Any]]) -> None:
+    """A publication's weights that a study only inherits are the default, and not its own."""
+
+    def weights(keys: dict[str, Any]) -> Any:
+        return keys["selection"].get("weights") if isinstance(keys.get("selection"), dict) else None
+
+    own = [
+        keys for keys in files if weights(keys) and (keys is files[0] or "published" not in keys)
+    ]
+    if not own and weights(merged) == Selection().weights.used:
+        del merged["selection"]["weights"]
 
 
 def explain(error: ValidationError, prefix: str, schema: type[BaseModel]) -> str:

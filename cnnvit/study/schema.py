@@ -156,6 +156,11 @@ class Selection(Frozen):
     weights: Weights = Weights(clean=0.45, noise=0.20, calibration=0.15, latency=0.10, params=0.10)
     reference: Reference | None = None
 
+    @property
+    def has_weights(self) -> bool:
+        """Whether the study set its own. The default ones count only under a matched budget."""
+        return "weights" in self.model_fields_set
+
 
 class Claim(Frozen):
     """A published figure: of one model, or of the first of two against the second."""

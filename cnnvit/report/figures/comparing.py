@@ -1,5 +1,7 @@
 """Figures with a row for each model, group or variant, so that they grow downwards."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
@@ -12,9 +14,15 @@ ROW_INCHES = 0.26
 
 
 def seed_dots(
-    measures: dict[str, dict[str, Array]], labels: list[str], zero: bool = False
+    measures: dict[str, dict[str, Array]],
+    labels: list[str],
+    zero: bool = False,
+    marks: Mapping[str, float] = {},
 ) -> Figure:
-    """A panel for each measure: a marker for each run, and a black tick at their mean."""
+    """A panel for each measure: a marker for each run, and a black tick at their mean.
+
+    `marks` has the place of a dotted line for some of the measures.
+    """
     figure, axes = panels(len(measures), 0.55 + 1.3 * ROW_INCHES * len(labels), sharey=True)
     style = looks(labels)
     for axis, (title, by_label) in zip(axes, measures.items(), strict=True):
@@ -23,6 +31,8 @@ def seed_dots(
             apart = (np.arange(len(runs)) - (len(runs) - 1) / 2) * 0.45 / len(runs)
             axis.plot(runs, row + apart, linestyle="none", alpha=0.85, **style[label])
             axis.vlines(np.mean(runs), row - 0.32, row + 0.32, color="black", linewidth=1.2)
+        if title in marks:
+            axis.axvline(marks[title], color=GREY, linestyle=":", linewidth=1.2)
         name_rows(axis, labels)
         axis.set_title(title)
         axis.margins(x=0.1)

@@ -7,30 +7,43 @@ import pandas as pd
 
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.robustness import class_accuracy
+from cnnvit.metrics import guessing
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.comparing import forest, seed_dots
 from cnnvit.report.figures.curves import lines
 from cnnvit.report.style import short
-from cnnvit.report.words import CONDITIONS, MEASURES, listing
+from cnnvit.report.words import CONDITIONS, MEASURES, against_guessing, listing
 
 
 def accuracy(findings: Findings) -> Iterator[Block]:
     evidence = findings.evidence
-    runs = {MEASURES[c].title: 100 * findings.by_seed("top1", c) for c in CONDITIONS}
+    baseline, labels = evidence.majority_share, evidence.labels["test", "clean"]
+    runs = {MEASURES["clean"].title: 100 * findings.by_seed("top1")}
+    if baseline:
+        runs[MEASURES["balanced"].title] = 100 * findings.by_seed("balanced_top1")
+    runs[MEASURES["noise"].title] = 100 * findings.by_seed("top1", "noise")
     if evidence.families():
         runs[MEASURES["corruption"].title] = 100 * findings.by_seed("top1", "corruptions")
     dots = {title: {label: t[label].to_numpy() for label in t} for title, t in runs.items()}
     caption = "Test images. A marker for each seed, and a tick at their mean."
-    yield Plot("accuracy", caption, seed_dots(dots, evidence.names))
+    marks = {}
+    if baseline:
+        marks = {MEASURES[condition].title: 100 * baseline for condition in CONDITIONS}
+        marks[MEASURES["balanced"].title] = 100 * guessing(labels)
+        caption += " The dotted line is what always naming the largest class gets."
+    yield Plot("accuracy", caption, seed_dots(dots, evidence.names, marks=marks))
 
     columns = {}
     for title, table in runs.items():
         columns[title] = table.mean()
         columns[f"{title.split()[0].replace('Mean', 'Corruption')} SD"] = table.std()
+        if baseline and title == MEASURES["clean"].title:
+            columns["Majority baseline (%)"] = 100 * baseline
     if evidence.dataset.classes > 5:
         columns["Clean top-5 (%)"] = 100 * findings.by_seed("top5").mean()
     columns["Clean macro F1 (%)"] = 100 * findings.by_seed("macro_f1").mean()
     caption = "Means over seeds. SD is the standard deviation between seeds, in points."
+    caption = f"{caption} {against_guessing(labels)}".strip()
     summary = pd.DataFrame(columns).rename_axis("Model").reset_index()
     yield Table("accuracy", caption, summary, dict.fromkeys(columns, ".2f"))
 

@@ -120,6 +120,8 @@ def survival(findings: Findings, study: Study, baseline: Findings | None) -> Ite
         "With 95% intervals, each on its own. The order survives if this study's interval puts "
         f"the two models as published. {name} scores on {findings.evidence.study.selection.split} "
         f"images, and {study.name} on {study.selection.split} images."
+        + " As published, ECE and the score are without temperature scaling here."
+        * findings.is_scaled
         + f" Latency was timed on {machine}." * bool(machine)
         + f" A dash means that {study.name} was not timed there."
         * bool(before and fates.keys() - before.keys())

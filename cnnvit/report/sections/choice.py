@@ -1,46 +1,113 @@
-"""The score and its parts, and how firm the choice is."""
+"""What makes the verdict, and how firm it is."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from cnnvit.analysis import firmness
-from cnnvit.analysis.evidence import Evidence
 from cnnvit.analysis.findings import Findings
-from cnnvit.analysis.selection import Choice
+from cnnvit.analysis.selection import FIGURE
+from cnnvit.analysis.verdict import MOST_GIVEN_UP
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.choosing import frontiers, score_parts
 from cnnvit.report.figures.curves import lines
+from cnnvit.report.verdict import stated
 from cnnvit.report.words import CRITERIA, MEASURES, listing
+
+COSTS = {
+    "latency_ms": ("Median latency (ms)", ".3f"),
+    "macs": ("MACs", ",.0f"),
+    "params": ("Parameters", ",.0f"),
+}
+
+
+def _where_scored(
+    findings: Findings, section: Callable[[Findings], Iterator[Block]]
+) -> Iterator[Block]:
+    """The section for the study if a score chooses there, or else for each tier where one does."""
+    if findings.is_weighted:
+        yield from section(findings)
+        return
+    for place, (name, tier) in enumerate(findings.tiers.items(), 1):
+        if tier.is_weighted:
+            yield Prose(f"Within {name}", "heading")
+            for b in section(tier):
+                yield b if isinstance(b, Prose) else replace(b, name=f"{b.name}-tier{place}")
 
 
 def score(findings: Findings) -> Iterator[Block]:
-    rule = findings.evidence.study.selection
+    yield from stated(findings)
+    yield from standings(findings)
+
+
+def standings(findings: Findings) -> Iterator[Block]:
+    """The rule, and each model's figures under it."""
+    if not findings.is_weighted:
+        yield from _accuracies(findings)
+    yield from _where_scored(findings, _scores)
+
+
+def _accuracies(findings: Findings) -> Iterator[Block]:
+    evidence, verdict, measure = findings.evidence, findings.verdict, MEASURES["balanced"]
+    why = "The study sets no weights and has no matched budget, so balanced accuracy chooses"
+    if any(tier.is_weighted for tier in findings.tiers.values()):
+        why = "Each matched tier chooses by the score. Among the tiers, balanced accuracy chooses"
+    yield Prose(
+        f"{why}: the mean recall of the classes, on {evidence.study.selection.split} images. "
+        "Models that the evidence cannot separate from the leader tie with it, unless they are "
+        f"far behind ({100 * MOST_GIVEN_UP:g} points at most). The cheapest in a tie is taken: by "
+        "latency where that clearly differs, and then by multiply-accumulates and parameters."
+    )
+    figures = findings.figures.sort_values("balanced", ascending=False, kind="stable")
+    gaps = {c.rival: measure.span(c.interval) for c in verdict.comparisons}
+    standing = {
+        **dict.fromkeys(figures.index, "behind in its tier"),
+        **{
+            c.rival: "behind, but not proven" if c.is_tie else "behind" for c in verdict.comparisons
+        },
+        **dict.fromkeys(verdict.tied, "tied"),
+        **dict.fromkeys(verdict.excluded, "excluded"),
+        verdict.arch: "chosen",
+    }
+    costs = {column: shown for column, shown in COSTS.items() if column in figures}
+    table = {
+        "Model": figures.index.map(evidence.label),
+        measure.title: 100 * figures["balanced"].to_numpy(),
+        "Behind the leader (95% interval)": [gaps.get(arch) for arch in figures.index],
+        **{title: figures[column].to_numpy() for column, (title, _) in costs.items()},
+        "Standing": figures.index.map(standing),
+    }
+    caption = (
+        f"Means over seeds. Guessing gets {findings.chance:.2%}. Standings are Holm-corrected for "
+        "every pair of contenders."
+    )
+    formats = {measure.title: ".2f", **dict(costs.values())}
+    yield Table("standings", caption, pd.DataFrame(table), formats)
+
+
+def _scores(findings: Findings) -> Iterator[Block]:
+    evidence, choice = findings.evidence, findings.choice
+    rule = evidence.study.selection
     fastest, fewest = "fastest latency", "fewest parameters"
     if rule.reference:
         fastest, fewest = f"{rule.reference.latency_ms:g} ms", f"{rule.reference.params:,}"
     utilities = {
         **CRITERIA,
-        "calibration": "(1 − ECE)",
+        "calibration": "(1 − ECE after temperature scaling)" if findings.is_scaled else "(1 − ECE)",
         "latency": f"({fastest} / latency)",
         "params": f"({fewest} / parameters)",
     }
-    terms = [f"{weight:g} × {utilities[c]}" for c, weight in findings.choice.weights.items()]
+    terms = [f"{weight:g} × {utilities[c]}" for c, weight in choice.weights.items()]
     mode = (
         "Ratios stop at 1. With declared references, a new model cannot reorder the others."
         if rule.reference
         else "Fastest and fewest are among the eligible, so adding a model can reorder the others."
     )
     yield Prose(f"Score = {' + '.join(terms) or 0}, from means over seeds on {rule.split} images.")
-    if findings.choice.weights.keys() & {"latency", "params"}:
+    if choice.weights.keys() & {"latency", "params"}:
         yield Prose(mode)
-    yield from decomposition(findings.evidence, findings.choice)
-
-
-def decomposition(evidence: Evidence, choice: Choice) -> Iterator[Block]:
-    for arch, reasons in choice.excluded.items():
-        yield Prose(f"{evidence.label(arch)} is excluded: {'; '.join(reasons)}.", "item")
     if not (choice.ranking and choice.weights):
         yield Prose("No model can be scored.")
         return
@@ -66,6 +133,15 @@ def decomposition(evidence: Evidence, choice: Choice) -> Iterator[Block]:
 
 
 def flips(findings: Findings) -> Iterator[Block]:
+    if not findings.is_weighted:
+        yield Prose(
+            "No weights make the study's choice. To trade accuracy against noise, speed or size, "
+            "set `selection.weights`, or try some in `explore.ipynb`."
+        )
+    yield from _where_scored(findings, _flips)
+
+
+def _flips(findings: Findings) -> Iterator[Block]:
     choice, evidence = findings.choice, findings.evidence
     if len(choice.ranking) < 2 or len(choice.weights) < 2:
         yield Prose("It takes two eligible models and two criteria for a weight to matter.")
@@ -93,6 +169,15 @@ def flips(findings: Findings) -> Iterator[Block]:
 
 
 def acceptability(findings: Findings) -> Iterator[Block]:
+    if not findings.is_weighted:
+        yield Prose(
+            "Win rates are for a weighted score. How firm the study's choice is can be read from "
+            "the intervals in the table of standings."
+        )
+    yield from _where_scored(findings, _wins)
+
+
+def _wins(findings: Findings) -> Iterator[Block]:
     choice, evidence = findings.choice, findings.evidence
     if len(choice.ranking) < 2 or not choice.weights:
         yield Prose("With fewer than two scored models, there is no contest.")
@@ -102,7 +187,8 @@ def acceptability(findings: Findings) -> Iterator[Block]:
     table = wins.rename(index=evidence.label).rename_axis("Model").reset_index()
     caption = (
         f"How often each model wins in {firmness.DRAWS:,} draws. Each draw resamples whole runs, "
-        "and in the last two columns also draws weights from a Dirichlet distribution."
+        "and in the last two columns also draws weights from a Dirichlet distribution. With few "
+        "seeds that understates how much runs vary, so the verdict rests on the score's interval."
     )
     yield Table("wins", caption, table, dict.fromkeys(wins, ".1f"))
 
@@ -110,19 +196,27 @@ def acceptability(findings: Findings) -> Iterator[Block]:
 def pareto(findings: Findings) -> Iterator[Block]:
     evidence = findings.evidence
     figures = findings.figures.rename(index=evidence.label)
-    available = figures.drop(index=list(map(evidence.label, findings.unavailable)))
-    if available.empty:
-        yield Prose("No model is available in the study's runtime.")
+    barred = findings.guessing | findings.unavailable
+    if (available := findings.figures.drop(index=list(barred))).empty:
+        yield Prose("No model both beats guessing and is available in the study's runtime.")
         return
-    criteria, members = firmness.pareto_set(available, evidence.study.selection)
+    accuracy = "clean" if findings.is_weighted else "balanced"
+    costs_named = {"latency_ms": "latency", "macs": "MACs", "params": "size"}
+    named = {"balanced": "balanced accuracy", **{c: costs_named[c] for c in findings.costs}}
+    if any(each.is_weighted for each in (findings, *findings.tiers.values())):
+        scored = {FIGURE[c]: CRITERIA[c] for c in findings.choice.weights or ["clean"]}
+        named = scored if findings.is_weighted else named | scored
+    members = map(evidence.label, firmness.pareto_set(available[list(named)]))
     yield Prose(
         f"The Pareto set is {listing(members)}. A model is outside it if another is as good on "
-        f"each of {listing(CRITERIA[c] for c in criteria)}, and better on one."
+        f"each of {listing(named.values())}, and better on one."
+        + " So is one that may be guessing."
+        * bool(findings.guessing)
     )
     costs = pd.DataFrame({"Parameters (millions)": figures["params"] / 1e6})
     if "latency_ms" in figures:
         costs["Median latency (ms)"] = figures["latency_ms"]
-    top1 = (100 * figures["clean"]).rename(MEASURES["clean"].title)
+    top1 = (100 * figures[accuracy]).rename(MEASURES[accuracy].title)
     best = costs.apply(lambda cost: firmness.pareto(pd.concat([-cost, top1], axis=1)))
     caption = (
         f"Means on {evidence.study.selection.split} images, ineligible models included. A line "

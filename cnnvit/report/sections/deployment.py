@@ -12,7 +12,8 @@ from cnnvit.portable import BATCH
 from cnnvit.records.timings import Occasion, noise, setting
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.comparing import row_dots
-from cnnvit.report.words import RUNTIMES, listing, where
+from cnnvit.report.verdict import in_short
+from cnnvit.report.words import MEASURES, RUNTIMES, listing, where
 
 COLUMNS = {
     "p50_ms": ("p50 (ms)", ".3f"),
@@ -114,26 +115,29 @@ def accuracies(findings: Findings) -> Iterator[Block]:
 
 
 def verdicts(findings: Findings) -> Iterator[Block]:
-    evidence, rows = findings.evidence, []
+    evidence, rows, measure = findings.evidence, [], MEASURES[findings.verdict.measure]
     for timing in map(setting, occasions(findings)):
         under = findings.under(timing.runtime, str(timing.hardware))
-        winners = [evidence.label(arch) for arch in under.winners]
-        verdict = f"tie: {listing(winners)}" if len(winners) > 1 else "".join(winners) or "none"
-        margin = closest.interval if (closest := under.closest("score")) else None
+        closest = [c.interval for c in under.verdict.comparisons[:1]]
+        ends = [(gap.estimate, gap.low, gap.high) for gap in closest] or [(np.nan,) * 3]
         rows.append(
             [
-                *(str(timing.hardware), RUNTIMES[timing.runtime], verdict),
-                *((margin.estimate, margin.low, margin.high) if margin else [np.nan] * 3),
-                ", ".join(map(evidence.label, under.choice.excluded)),
+                *(str(timing.hardware), RUNTIMES[timing.runtime], in_short(under)),
+                *(measure.scale * end for end in ends[0]),
+                ", ".join(map(evidence.label, under.verdict.excluded)),
             ]
         )
     if not rows:
         yield Prose("Without timings, no runtime has a verdict of its own.")
         return
-    figures = dict.fromkeys(("Margin", "Low", "High"), ".4f")
+    figures = dict.fromkeys(("Margin", "Low", "High"), f".{measure.digits}f")
     table = pd.DataFrame(rows, columns=["Hardware", "Runtime", "Choice", *figures, "Excluded"])
     caption = (
         "The study's weights and limits, with each runtime's own accuracy and timings. The margin "
         "is over the runner-up, with its 95% interval."
+        if findings.is_weighted
+        else "The study's rule and limits, with each runtime's own accuracy and timings. The "
+        "margin is between the two most accurate contenders, in points of balanced accuracy, with "
+        "its 95% interval."
     )
     yield Table("verdicts", caption, table, figures)

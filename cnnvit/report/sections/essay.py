@@ -15,6 +15,7 @@ from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.sections import deployment, mistakes
 from cnnvit.report.sections.robustness import noise_sweep
+from cnnvit.report.verdict import in_short
 from cnnvit.report.words import MEASURES, RUNTIMES, listing
 from cnnvit.study.schema import Claim
 
@@ -137,7 +138,7 @@ def runtime(findings: Findings) -> Iterator[Block]:
                     *(str(timing.hardware), RUNTIMES[timing.runtime]),
                     timed.latency_ms(VIT).mean() / timed.latency_ms(CNN).mean(),
                     *(gaps.sum(), gaps.get("latency", np.nan)),
-                    "tie" if len(under.winners) > 1 else timed.label(under.winners[0]),
+                    in_short(under),
                 ]
             )
     figures = {"ViT's latency ÷ CNN's": ".2f", "CNN's margin": "+z.4f", "From latency": "+z.4f"}

@@ -6,11 +6,10 @@ import numpy as np
 import pandas as pd
 
 from cnnvit.analysis.findings import Findings
-from cnnvit.analysis.selection import select
 from cnnvit.report.blocks import Block, Plot, Prose
 from cnnvit.report.figures.curves import lines
-from cnnvit.report.sections.choice import decomposition
-from cnnvit.report.words import CRITERIA, listing
+from cnnvit.report.sections.choice import standings
+from cnnvit.report.verdict import cautions, stated
 from cnnvit.study.schema import Selection
 from cnnvit.study.stages import SEVERITIES, family_condition, sigma_condition
 
@@ -18,13 +17,11 @@ SWEEP = "noise sweep"
 
 
 def what_if(findings: Findings, rule: Selection) -> Iterator[Block]:
-    choice = select(findings.figures, rule, findings.unavailable)
-    if lacking := [CRITERIA[c] for c in rule.weights.used if c not in choice.weights]:
-        yield Prose(f"Left out, as this study did not measure it: {listing(lacking)}.", "note")
-    if choice.ranking and choice.weights:
-        winner = findings.evidence.label(choice.ranking[0])
-        yield Prose(f"{winner} scores highest, with {choice.scores.iloc[0]:.4f}.", "answer")
-    yield from decomposition(findings.evidence, choice)
+    """`rule` differs from the study's in its weights and limits alone."""
+    changed = findings.what_if(rule)
+    yield from stated(changed)
+    yield from cautions(changed)
+    yield from standings(changed)
 
 
 def one_class(findings: Findings, label: int | None, corruption: str) -> Iterator[Block]:

@@ -13,6 +13,7 @@ from cnnvit.report.words import MIB_A_PARAMETER, listing
 from cnnvit.study.datasets import TITLES
 
 METRICS = {"top1": "Top-1 (%)", "top5": "Top-5 (%)", "macro_f1": "Macro F1 (%)"}
+UNEVEN = ("Majority baseline (%)", "Balanced top-1 (%)")
 
 
 def _standings(findings: Findings) -> pd.DataFrame:
@@ -22,6 +23,9 @@ def _standings(findings: Findings) -> pd.DataFrame:
     table = pd.DataFrame(
         {title: 100 * findings.by_seed(m).mean() for m, title in METRICS.items() if m in measured}
     )
+    if evidence.majority_share:
+        table[UNEVEN[0]] = 100 * evidence.majority_share
+        table[UNEVEN[1]] = 100 * findings.by_seed("balanced_top1").mean()
     table["Parameters"] = [run.params for run in done]
     table["MiB"] = table["Parameters"] * MIB_A_PARAMETER
     table["GMACs"] = [run.macs / 1e9 for run in done]
@@ -39,7 +43,11 @@ def data_sets(every: list[Findings]) -> Iterator[Block]:
     yield Plot("overview", caption, frontiers_by_data(tables, "MiB", "Top-1 (%)"))
     table = pd.concat(tables, names=["Data", "Model"]).reset_index()
     table["Pareto"] = table.pop("Pareto").map({True: "yes", False: ""})
-    formats = {**dict.fromkeys(METRICS.values(), ".2f"), "Parameters": ",", "MiB": ".2f"}
+    formats = {
+        **dict.fromkeys([*METRICS.values(), *UNEVEN], ".2f"),
+        "Parameters": ",",
+        "MiB": ".2f",
+    }
     caption = (
         "Means over seeds on clean test images. MiB is 4 bytes a parameter, and GMACs are for one "
         f"{every[0].evidence.study.recipe.image_size}-pixel image."

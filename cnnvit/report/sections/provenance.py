@@ -4,12 +4,15 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from cnnvit.analysis.evidence import Record
 from cnnvit.analysis.findings import Findings
 from cnnvit.plural import counted
 from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Prose, Table
 from cnnvit.report.words import listing, settings, where
 from cnnvit.study.datasets import CREDITS
+
+MOST_PAIRS = 20
 
 
 def provenance(findings: Findings) -> Iterator[Block]:
@@ -22,6 +25,12 @@ def provenance(findings: Findings) -> Iterator[Block]:
     )
     if data.broken:
         yield Prose(f"Left out, as unreadable: {listing(data.broken)}.", "note")
+    if pairs := [(first, copy) for first, *copies in evidence.dataset.leaks for copy in copies]:
+        caption = "Copies of one picture in the data's own splits, which flatter the scores."
+        if len(pairs) > MOST_PAIRS:
+            caption += f" The first {MOST_PAIRS} of {len(pairs):,}: the table's CSV file has all."
+        table = pd.DataFrame(pairs, columns=["Image", "Its copy"])
+        yield Table("leaks", caption, table, most_rows=MOST_PAIRS)
     own = {arch: runs[0].job.spec.recipe for arch, runs in evidence.records.items()}
     varied = {key for each in own.values() for key, value in each if value != getattr(recipe, key)}
     yield Prose(f"Recipe: {settings(recipe, exclude=varied)}.")
@@ -33,6 +42,8 @@ def provenance(findings: Findings) -> Iterator[Block]:
             yield Prose(
                 f"{evidence.label(arch)} started from the weights {weights[:40]} (tensor digest "
                 f"{listing(digest[:12] for digest in sorted(found))}), with a new head."
+                + _fed(records[0])
+                * (arch in evidence.study.self_normalised)
             )
     for note in evidence.notes:
         yield Prose(note, "note")
@@ -56,19 +67,33 @@ def provenance(findings: Findings) -> Iterator[Block]:
     yield Table("provenance", caption, table, {"Seed": "d", "Attempts": "d"})
 
 
+def _fed(record: Record) -> str:
+    if not (own := getattr(record.completion, "normalisation", None)):
+        return ""
+    mean, std = (", ".join(f"{value:g}" for value in values) for values in (own.mean, own.std))
+    return (
+        f" It was fed its checkpoint's own mean ({mean}) and deviation ({std}), not the recipe's."
+    )
+
+
 def limits(findings: Findings) -> Iterator[Block]:
     evidence = findings.evidence
     study, epochs = evidence.study, evidence.study.recipe.epochs
     shared = len({run.job.spec.recipe for run in evidence.all_records}) == 1
+    differing = "Equal budgets leave other differences in place"
+    if not (study.budget and findings.is_matched):
+        differing = "The models can differ in more than size"
     texts = [
         f"The result is about these networks under {'one recipe' if shared else 'these recipes'}, "
-        "not about their families. Equal budgets leave other differences in place, such as "
-        "normalisation, initial weights and dropout, and what the recipe fixes may suit one model "
-        "better than another.",
+        f"not about their families. {differing}, such as normalisation, initial weights and "
+        "dropout, and what the recipe fixes may suit one model better than another.",
         f"The intervals rest on {counted(len(study.seeds), 'seed')} and on one split of one data "
         "set. They say nothing about other images.",
         "Added noise and corruptions are synthetic. Real cameras and scenes fail in other ways.",
-        "The weights of the score are a matter of judgement, and yours may differ.",
+        "The weights of the score are a matter of judgement, and yours may differ."
+        if findings.is_weighted
+        else "Balanced accuracy counts every class alike, and leaves out noise and calibration. "
+        "Your costs may differ.",
     ]
     if last := sum(run.completion.best_epoch == epochs for run in evidence.all_records):
         texts.append(
@@ -82,8 +107,9 @@ def limits(findings: Findings) -> Iterator[Block]:
             "The intervals leave out that another search might choose otherwise."
         )
     if evidence.timed:
+        whose = "The score's latency" if findings.is_weighted else "Latency"
         texts.append(
-            f"The score's latency holds {where(setting(evidence.timed))}, and its interval covers "
+            f"{whose} holds {where(setting(evidence.timed))}, and its interval covers "
             "one sitting there. Another runtime or device can change the ratio severalfold."
         )
     if study.selection.split == "test":

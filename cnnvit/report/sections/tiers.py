@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import pandas as pd
 
 from cnnvit.analysis.claims import possible
-from cnnvit.analysis.findings import Findings, compare
+from cnnvit.analysis.comparisons import compare
+from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.intervals import mean_interval
 from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Plot, Prose, Table

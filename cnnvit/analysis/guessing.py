@@ -1,0 +1,86 @@
+"""Which models are shown to do better than guessing: a permutation test of balanced accuracy.
+
+Shuffling the labels is exact for a class of two images, and for a model that names one class.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy import ndimage, stats
+
+from cnnvit import metrics
+from cnnvit.metrics import Array
+
+SHUFFLES = 1999
+LEVEL = 0.01
+LENIENT_LEVEL = 0.05  # for a model that is halfway from guessing to perfect, on however few images
+MOST_IMAGES = 2000  # of a split, shared among its classes: a lead that needs more is of no use
+SPLITS = ("validation", "test")
+
+
+@dataclass(frozen=True)
+class Answers:
+    """One model's predicted classes, each (seeds, images)."""
+
+    validation: Array
+    test: Array
+    tries: tuple[int, ...]  # for each seed, among how many the validation images picked its weights
+
+
+def tries(history: pd.DataFrame, trials: int = 0) -> int:
+    """The epochs, over how many were as good as the kept one: what all reach is not luck."""
+    top1 = history["val_top1"]
+    return max(1, trials) * -(-len(top1) // int((top1 == top1.max()).sum()))
+
+
+def guessers(
+    answers: Mapping[str, Answers], labels: Mapping[str, Array], split: str = "validation"
+) -> dict[str, str]:
+    """The models that may be guessing, and why. `labels` is by split, and `split` chooses."""
+    rng = np.random.default_rng(0)
+    rows = {name: _enough(labels[name]) for name in SPLITS}
+    true = {name: labels[name][rows[name]] for name in SPLITS}
+    counts = np.bincount(np.concatenate(list(true.values())))
+    classes = np.count_nonzero(counts)
+    # Each (1 + shuffles, images), with the real labels first.
+    drawn = {
+        name: np.vstack([own, rng.permuted(np.tile(own, (SHUFFLES, 1)), axis=1)])
+        for name, own in true.items()
+    }
+    worth = {name: 1 / (classes * counts[own]) for name, own in drawn.items()}
+
+    def part(name: str, predictions: Array) -> Array:
+        """What this split adds to the balanced accuracy over both, under each labelling."""
+        return np.einsum("di,di->d", drawn[name] == predictions[rows[name]], worth[name])
+
+    pooled = []
+    for model in answers.values():
+        runs = []
+        for held, test, count in zip(model.validation, model.test, model.tries, strict=True):
+            picked = part("validation", held)
+            # A guesser also keeps its luckiest epoch.
+            picked[1:] = ndimage.maximum_filter1d(picked[1:], min(count, SHUFFLES), mode="wrap")
+            runs.append(picked + part("test", test))
+        pooled.append(np.mean(runs, axis=0).round(12))
+    # Each model is held against the luckiest of them all, as by Westfall and Young.
+    places = stats.rankdata(-np.array(pooled), "max", axis=1)
+    p_values = (places.min(axis=0) <= places[:, :1]).mean(axis=1)
+
+    found, chance = {}, metrics.guessing(labels[split])
+    for (arch, model), both, p_value in zip(answers.items(), pooled, p_values, strict=True):
+        own = metrics.balanced_top1(labels[split], getattr(model, split) == labels[split])
+        level = LENIENT_LEVEL if both[0] >= (1 + 1 / classes) / 2 else LEVEL
+        told = f"balanced accuracy of {own:.1%} on {split} images, against {chance:.1%}"
+        if own <= chance + 1e-9 and chance < 1:  # a split of one class can show nothing
+            found[arch] = f"it does no better than guessing (a {told})"
+        elif p_value > level:
+            found[arch] = f"it is not shown to do better than guessing (its {told}, may be luck)"
+    return found
+
+
+def _enough(labels: Array) -> Array:
+    """True for the first images of each class."""
+    place = pd.Series(labels).groupby(labels).cumcount().to_numpy()
+    return place < max(10, MOST_IMAGES * metrics.guessing(labels))
