@@ -69,6 +69,12 @@ def test_perfect_models_pass_on_few_images_and_a_constant_one_never(counts):
     assert list(guessers(models, labels)) == ["constant"]
 
 
+def test_a_weak_learner_passes_beside_many_guessers():
+    rng, labels = np.random.default_rng(0), labelled((20,) * 10, (40,) * 10)
+    models = {str(m): trained(rng, labels, skill=0.15 * (m == 0), epochs=5) for m in range(15)}
+    assert models.keys() - guessers(models, labels).keys() == {"0"}
+
+
 def test_a_model_at_chance_on_the_images_that_choose_is_stopped_whatever_the_others_show():
     labels = labelled((10, 10), (50, 50))
     models = {"a": Answers(0 * labels["validation"][None], labels["test"][None], (1,))}

@@ -235,6 +235,21 @@ def test_own_weights_merge_with_the_published_ones(tmp_path):
     )
 
 
+def test_the_report_names_a_checkpoints_own_mean_and_deviation(real):
+    pair = SimpleNamespace(mean=(0.485, 0.456, 0.406), std=(0.2, 0.2, 0.2))
+
+    def pretrained(run):
+        job = replace(run.job, spec=run.job.spec.model_copy(update={"weights": "w.pt"}))
+        attempts = [a.model_copy(update={"pretrained": "0f"}) for a in run.completion.attempts]
+        done = run.completion.model_copy(update={"normalisation": pair, "attempts": attempts})
+        return replace(run, job=job, completion=done)
+
+    records = {arch: list(map(pretrained, runs)) for arch, runs in real.records.items()}
+    study = real.study.model_copy(update={"self_normalised": {"vit"}})
+    words = text(blocks(replace(real, study=study, records=records), provenance.provenance))
+    assert words.count("own mean (0.485, 0.456, 0.406) and deviation (0.2, 0.2, 0.2)") == 1
+
+
 def test_names_and_leaks_come_from_the_data_as_it_is_now(real, tmp_path):
     leaks = tuple((f"train/=<b>{n}.png", f"test/{n}.png") for n in range(30))
     now = {"class_names": tuple("abcdefghij"), "leaks": leaks, "broken": ("x.png",)}

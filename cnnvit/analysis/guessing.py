@@ -8,13 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy import ndimage, stats
 
 from cnnvit import metrics
 from cnnvit.metrics import Array
 
 SHUFFLES = 1999
-LEVEL = 0.01
+LEVEL = 0.002  # strict, because copies of one picture count as several images
 LENIENT_LEVEL = 0.05  # for a model that is halfway from guessing to perfect, on however few images
 MOST_IMAGES = 2000  # of a split, shared among its classes: a lead that needs more is of no use
 SPLITS = ("validation", "test")
@@ -55,18 +54,23 @@ def guessers(
         """What this split adds to the balanced accuracy over both, under each labelling."""
         return np.einsum("di,di->d", drawn[name] == predictions[rows[name]], worth[name])
 
+    most = min(SHUFFLES, max(max(model.tries) for model in answers.values()))
+    epochs = 1 + rng.integers(SHUFFLES, size=(SHUFFLES, most))  # a shuffle for each try
     pooled = []
     for model in answers.values():
         runs = []
         for held, test, count in zip(model.validation, model.test, model.tries, strict=True):
             picked = part("validation", held)
             # A guesser also keeps its luckiest epoch.
-            picked[1:] = ndimage.maximum_filter1d(picked[1:], min(count, SHUFFLES), mode="wrap")
+            picked[1:] = picked[epochs[:, :count]].max(axis=1)
             runs.append(picked + part("test", test))
         pooled.append(np.mean(runs, axis=0).round(12))
     # Each model is held against the luckiest of them all, as by Westfall and Young.
-    places = stats.rankdata(-np.array(pooled), "max", axis=1)
-    p_values = (places.min(axis=0) <= places[:, :1]).mean(axis=1)
+    scores = np.array(pooled)
+    null = scores[:, 1:]
+    spread = null.std(axis=1, keepdims=True) + 1e-6  # a constant model has none
+    z = ((scores - null.mean(axis=1, keepdims=True)) / spread).round(6)
+    p_values = (z.max(axis=0) >= z[:, :1]).mean(axis=1)
 
     found, chance = {}, metrics.guessing(labels[split])
     for (arch, model), both, p_value in zip(answers.items(), pooled, p_values, strict=True):

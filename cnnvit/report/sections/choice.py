@@ -37,6 +37,10 @@ def _where_scored(
                 yield b if isinstance(b, Prose) else replace(b, name=f"{b.name}-tier{place}")
 
 
+def _among(findings: Findings) -> str:
+    return "across the tiers" if findings.tiers else "among these models"
+
+
 def score(findings: Findings) -> Iterator[Block]:
     yield from stated(findings)
     yield from standings(findings)
@@ -63,7 +67,7 @@ def _accuracies(findings: Findings) -> Iterator[Block]:
     figures = findings.figures.sort_values("balanced", ascending=False, kind="stable")
     gaps = {c.rival: measure.span(c.interval) for c in verdict.comparisons}
     standing = {
-        **dict.fromkeys(figures.index, "behind in its tier"),
+        **dict.fromkeys(figures.index, "not its tier's choice"),
         **{
             c.rival: "behind, but not proven" if c.is_tie else "behind" for c in verdict.comparisons
         },
@@ -135,8 +139,8 @@ def _scores(findings: Findings) -> Iterator[Block]:
 def flips(findings: Findings) -> Iterator[Block]:
     if not findings.is_weighted:
         yield Prose(
-            "No weights make the study's choice. To trade accuracy against noise, speed or size, "
-            "set `selection.weights`, or try some in `explore.ipynb`."
+            f"No weights choose {_among(findings)}. To trade accuracy against noise, speed or "
+            "size, set `selection.weights`, or try some in `explore.ipynb`."
         )
     yield from _where_scored(findings, _flips)
 
@@ -171,8 +175,8 @@ def _flips(findings: Findings) -> Iterator[Block]:
 def acceptability(findings: Findings) -> Iterator[Block]:
     if not findings.is_weighted:
         yield Prose(
-            "Win rates are for a weighted score. How firm the study's choice is can be read from "
-            "the intervals in the table of standings."
+            f"Win rates are for a weighted score. For the choice {_among(findings)}, the "
+            "intervals in the table of standings say how firm it is."
         )
     yield from _where_scored(findings, _wins)
 
