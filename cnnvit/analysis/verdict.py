@@ -66,7 +66,8 @@ def by_accuracy(
     leader, best = comparisons[0].leader, comparisons[0].means[0]
     most = min(MOST_GIVEN_UP, MOST_OF_LEAD * max(0, best - chance))
     rivals = [c.rival for c in comparisons if c.is_tie and c.interval.estimate <= most + 1e-9]
-    left, decided = [leader, *rivals], []
+    left = [leader, *rivals]
+    decided: list[str] = []
     for cost in filter(costs.__contains__, SAME_COST):
         own = costs.loc[left, cost]
         if len(cheap := list(own.index[own <= SAME_COST[cost] * own.min()])) < len(left):
