@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from cnnvit import portable
+from cnnvit import metrics, portable
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.evidence import Evidence, Record
 from cnnvit.analysis.findings import Findings
@@ -16,6 +16,7 @@ from cnnvit.records.run import WEIGHTS
 from cnnvit.records.store import Store
 from cnnvit.records.verify import without_weights
 from cnnvit.report.card import model_card
+from cnnvit.report.verdict import recommendation
 from cnnvit.study.datasets import NAMES
 from cnnvit.study.identity import Job
 from cnnvit.study.schema import Study
@@ -40,14 +41,21 @@ def export_one(
         names = ", ".join(each.dataset.name for each in (evidence, *others))
         raise Refusal(f"{study.name} has several data sets. Add --dataset with one of: {names}.")
     runtime = "int8" if int8 or study.selection.runtime == "int8" else "onnx"
-    job = _best_seed(evidence, _arch(evidence, arch), seed)
+    chosen, verdict = recommendation(Findings(evidence))
+    if not (arch := arch or chosen):
+        raise Refusal("\n".join([*verdict, "To export one all the same, name it with --arch."]))
+    if arch not in evidence.archs:
+        raise Refusal(f"The study has no model {arch!r}. {nearest(arch, evidence.archs)}")
+    job = _best_seed(evidence, arch, seed)
     study = _make_files(study, store, [job], (runtime,))
     (evidence,) = _on(collect(study, store), job.dataset.name)
     (record,) = (run for run in evidence.records[job.arch] if run.job.seed == job.seed)
     if failure := record.exports[runtime].failure:
         raise Refusal(f"{job.title} has no {runtime} file: {failure}.")
     _write(out, store, {"": (evidence, record, runtime)})
-    return [*adopted, f"Exported {job.title} ({runtime}). Try: cnnvit predict DIR IMAGE"]
+    other = ", which is not the study's choice" * (arch != chosen)
+    done = f"Exported {job.title} ({runtime}){other}. Try: cnnvit predict DIR IMAGE"
+    return [*adopted, *verdict, done]
 
 
 def export_all(study: Study, store: Store, out: Path, dataset: str | None) -> list[str]:
@@ -84,20 +92,11 @@ def _on(every: list[Evidence], dataset: str | None) -> list[Evidence]:
     return [evidence for evidence in every if dataset in (None, evidence.dataset.name)]
 
 
-def _arch(evidence: Evidence, arch: str | None) -> str:
-    if arch is None:
-        if not (ranking := Findings(evidence).choice.ranking):
-            raise Refusal("No model is eligible; the report says why. Name one with --arch.")
-        return ranking[0]
-    if arch not in evidence.archs:
-        raise Refusal(f"The study has no model {arch!r}. {nearest(arch, evidence.archs)}")
-    return arch
-
-
 def _best_seed(evidence: Evidence, arch: str, seed: int | None) -> Job:
     if seed not in (None, *evidence.study.seeds):
         raise Refusal(f"The study has no seed {seed}. It has {list(evidence.study.seeds)}.")
-    best = evidence.scores(arch, split="validation").mean(axis=1).argmax()
+    weights = metrics.balancing(evidence.labels["validation", "clean"])
+    best = (evidence.scores(arch, split="validation") @ weights).round(9).argmax()
     return evidence.records[arch][best if seed is None else evidence.study.seeds.index(seed)].job
 
 
@@ -117,8 +116,8 @@ def _make_files(study: Study, store: Store, jobs: list[Job], runtimes: tuple[str
             list(export_runs([(job, store.writable(job))]))
         if not all(store.find(job).is_exported(study, runtime) for runtime in runtimes):
             raise Refusal(
-                f"Exporting {job.title} needs the images of {job.dataset.name}, which are not in the "
-                "cache. `cnnvit run` the study with --data PATH first."
+                f"Exporting {job.title} needs the images of {job.dataset.name}, which are not in "
+                "the cache. `cnnvit run` the study with --data PATH first."
             )
     return study
 
