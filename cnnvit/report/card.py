@@ -24,7 +24,8 @@ python predict.py IMAGE_OR_FOLDER...    # add --json for JSON
 `model.onnx` maps `images`, (batch, 3, {size}, {size}) float32, to `logits`. Turn an image upright,
 convert it to RGB, resize it bicubically to that square without cropping, divide by 255, subtract
 `mean` and divide by `std`. Confidence is the softmax of the logits over `temperature`. Those
-values and the class names are in `model.json`."""
+values and the class names are in `model.json`. For transparency and grey of over 8 bits, follow
+`decode` in `predict.py`."""
 
 
 def model_card(evidence: Evidence, record: Record, runtime: str) -> str:

@@ -68,7 +68,7 @@ def provenance(findings: Findings) -> Iterator[Block]:
 
 
 def _fed(record: Record) -> str:
-    if not (own := getattr(record.completion, "normalisation", None)):
+    if not (own := record.completion.normalisation):
         return ""
     mean, std = (", ".join(f"{value:g}" for value in values) for values in (own.mean, own.std))
     return (
