@@ -38,14 +38,14 @@ def _match(options: argparse.Namespace) -> None:
 
 
 def _predict(options: argparse.Namespace) -> None:
-    from cnnvit.portable import predict
+    from cnnvit.deploy.script import predict
 
     if status := predict(options.folder, options.images, options.json):
         sys.exit(status)
 
 
 def _export(options: argparse.Namespace) -> None:
-    from cnnvit.shipping.export import export_all, export_one
+    from cnnvit.deploy.folder import export_all, export_one
 
     out, which = options.out.expanduser().absolute(), (options.arch, options.seed, options.int8)
     if options.all and (options.arch or options.seed is not None or options.int8):
@@ -97,7 +97,7 @@ def _run(options: argparse.Namespace) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    from cnnvit.shipping.device_timings import take_timings
+    from cnnvit.deploy.device_timings import take_timings
 
     study, store = _open(options, follow=True)
     for path in options.timings:

@@ -1,4 +1,4 @@
-"""The one exception for anything that the user can put right."""
+"""The one exception for anything that the user can put right, and phrases for its messages."""
 
 import errno
 from collections.abc import Iterable, Iterator
@@ -42,3 +42,7 @@ def nearest(wrong: object, known: Iterable[str]) -> str:
     if close := get_close_matches(str(wrong).lower(), names, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"Choose from: {', '.join(names[:20])}{', ...' if len(names) > 20 else '.'}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

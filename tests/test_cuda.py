@@ -15,9 +15,10 @@ from cnnvit.deploy import eager
 from cnnvit.records import run as files
 from cnnvit.records.store import Store
 from cnnvit.study.recipe import Recipe
-from cnnvit.training import fast, loop
+from cnnvit.training import loop
 from cnnvit.training.device import Machine
 from cnnvit.training.examples import Streamed
+from cnnvit.training.fast.layers import accelerated
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 CARD = torch.device("cuda:0")
@@ -104,6 +105,6 @@ def test_fused_attention_and_a_timed_graph_give_the_models_logits():
     for runtime in (eager.eager, eager.graphed):
         logits = runtime(model, machine)(x.numpy()).float()
         torch.testing.assert_close(logits, expected, atol=0.02, rtol=0)
-    with fast.accelerated(model, machine):
+    with accelerated(model, machine):
         logits = eager.eager(model, machine)(x.numpy()).float()
     torch.testing.assert_close(logits, expected, atol=0.02, rtol=0)

@@ -17,9 +17,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from cnnvit.data import download
 from cnnvit.data.cache import prepare
 from cnnvit.data.dataset import open_dataset
+from cnnvit.data.sources import download
 from cnnvit.data.split import hold_out
 from cnnvit.errors import Refusal
 from cnnvit.study.datasets import ARCHIVES, BUILT_IN

@@ -11,13 +11,13 @@ from PIL import Image
 from torch import nn
 
 import cnnvit
-from cnnvit import portable
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.findings import Findings
 from cnnvit.cli import main
 from cnnvit.data.dataset import open_dataset
-from cnnvit.data.forms import read_digits
-from cnnvit.deploy import convert, exports
+from cnnvit.data.pixels import decode, normalised, resize
+from cnnvit.data.sources.forms import read_digits
+from cnnvit.deploy import convert, exports, script
 from cnnvit.records.formats import Trial
 from cnnvit.report.sections import answer, deployment
 from cnnvit.study.load import load_study
@@ -67,7 +67,7 @@ def test_each_model_exports_for_any_batch_size(name):
         expected = model.eval()(images[:3]).numpy()
     content = convert.to_onnx(model, images[3:8].numpy())
     assert np.ptp(expected, axis=0).max() > 0.01 and b'.py", line' not in content
-    found = portable.open_model(content)(images[:3].numpy())
+    found = script.open_model(content)(images[:3].numpy())
     np.testing.assert_allclose(found, expected, atol=1e-3 * max(1, np.abs(expected).max()))
 
 
@@ -122,12 +122,10 @@ def test_int8_is_calibrated_on_training_images_and_judged_on_validation(study, s
     monkeypatch.setattr(exports, "to_int8", spoilt)
     (run / "exports/int8.json").unlink()
     list(exports.export_runs([(job, run)]))
-    train = portable.normalised(splits["train"].images(), study.recipe.mean, study.recipe.std)
+    train = normalised(splits["train"].images(), study.recipe.mean, study.recipe.std)
     assert {x.tobytes() for x in seen[0]} <= {x.tobytes() for x in train}
-    validation = portable.normalised(
-        splits["validation"].images(), study.recipe.mean, study.recipe.std
-    )
-    logits = portable.open_model(spoilt(run.export_file("onnx").read_bytes(), "", seen[0]))(
+    validation = normalised(splits["validation"].images(), study.recipe.mean, study.recipe.std)
+    logits = script.open_model(spoilt(run.export_file("onnx").read_bytes(), "", seen[0]))(
         validation
     )
     (evidence,) = collect(study, store)
@@ -169,7 +167,7 @@ def test_predict_resizes_as_the_cache_does(tmp_path, trained):
 
     cached = open_dataset(prepare("digits", 12).digest, Recipe(image_size=12)).splits["test"]
     Image.fromarray(next(iter(read_digits().parts["test"].loaders))()).save(tmp_path / "one.png")
-    pixels = portable.resize(portable.decode(tmp_path / "one.png"), 12)
+    pixels = resize(decode(tmp_path / "one.png"), 12)
     assert (cached.images() == pixels).all(axis=(1, 2, 3)).sum() == 1
 
 
@@ -191,7 +189,7 @@ def test_a_bad_file_is_named_and_the_rest_are_labelled(trained, saved, tmp_path,
     bad = [given[0], photos / "cut.png", photos / "empty.jpg", given[2]]
     assert named == list(map(str, bad))
 
-    shutil.copy(saved / "000.png", out / portable.MODEL)
+    shutil.copy(saved / "000.png", out / script.MODEL)
     assert "is damaged" in predicted(capsys, out, saved)[0]
     assert "has no model.json" in predicted(capsys, saved, saved)[0]
 
@@ -207,7 +205,7 @@ def test_the_default_is_the_selected_model_with_its_best_validation_seed(store, 
         for job in store.jobs(study):  # as on a fresh clone, where the files are made again
             store.own(job).export_file("onnx").unlink(missing_ok=True)
         assert export(store, tmp_path / criterion, study=study.path) == 0
-        about = json.loads((tmp_path / criterion / portable.ABOUT).read_bytes())
+        about = json.loads((tmp_path / criterion / script.ABOUT).read_bytes())
         assert about["arch"] == arch
         assert top1[arch][study.seeds.index(about["seed"])] >= max(top1[arch]) - 0.015  # bf16
 

@@ -18,9 +18,9 @@ from cnnvit.data.augment import channel_statistics, crop_and_flip, draw_views, n
 from cnnvit.models.vit import EncoderBlock
 from cnnvit.study.recipe import Recipe
 from cnnvit.training.device import Machine
-from cnnvit.training.fast import accelerated, place, word_dropout
-from cnnvit.training.fast_vit import fused_attention
-from cnnvit.training.wide_norm import wide_batch_norm
+from cnnvit.training.fast.layers import accelerated, place, word_dropout
+from cnnvit.training.fast.vit import fused_attention
+from cnnvit.training.fast.wide_norm import wide_batch_norm
 
 CPU = torch.device("cpu")
 NO_DROPOUT = {"cnn": {}, "vit": {"dropout": 0.0}}

@@ -11,12 +11,12 @@ from helpers import cpu, variant
 from PIL import Image, ImageEnhance
 
 from cnnvit.cli import main
-from cnnvit.data import folders
 from cnnvit.data.audit import audit
 from cnnvit.data.cache import prepare
 from cnnvit.data.dataset import open_dataset
+from cnnvit.data.pixels import decode
+from cnnvit.data.sources import folders
 from cnnvit.errors import Refusal
-from cnnvit.portable import decode
 from cnnvit.records.store import Store
 from cnnvit.study.identity import plan_jobs
 from cnnvit.study.recipe import Recipe

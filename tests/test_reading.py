@@ -11,9 +11,9 @@ import pytest
 from helpers import ROOT
 from PIL import Image, ImageOps, PngImagePlugin
 
-from cnnvit import portable
 from cnnvit.data.cache import prepare
-from cnnvit.portable import decode
+from cnnvit.data.pixels import READING, decode
+from cnnvit.deploy import script
 
 pytestmark = pytest.mark.filterwarnings("ignore:::PIL.TiffImagePlugin")  # of odd EXIF
 RNG = np.random.default_rng(0)
@@ -179,11 +179,11 @@ def test_an_export_reads_images_as_its_model_was_trained_to(tmp_path, capsys):
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
     for same, other in (("then", "now"), ("now", "then")):
-        assert portable.predict(export, [tmp_path / name for name in files], as_json=True) == 0
+        assert script.predict(export, [tmp_path / name for name in files], as_json=True) == 0
         rows = json.loads(capsys.readouterr().out)
         found = {name: row["confidence"] for name, row in zip(files, rows, strict=True)}
         for name in ("ink", "deep"):
             assert found[name] == found[f"{name} {same}"] != found[f"{name} {other}"]
         about = json.loads((export / "model.json").read_bytes())
-        about["preprocessing"]["reading"] = portable.READING
+        about["preprocessing"]["reading"] = READING
         (export / "model.json").write_text(json.dumps(about))

@@ -14,17 +14,17 @@ import torch
 from helpers import TINY, command, cpu, variant
 from sklearn.metrics import recall_score
 
-from cnnvit import portable
+from cnnvit import stopwatch
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.selection import select
 from cnnvit.cli import main
 from cnnvit.deploy import latency
+from cnnvit.deploy.device_timings import take_timings
 from cnnvit.errors import Refusal
 from cnnvit.records.formats import Hardware
 from cnnvit.records.timings import noise, setting
 from cnnvit.report.sections import answer, deployment
-from cnnvit.shipping.device_timings import take_timings
 from cnnvit.study.schema import Selection
 
 
@@ -35,8 +35,8 @@ def evidence(study, trained):
 
 def test_models_take_turns_and_only_samples_after_the_warm_up_count(monkeypatch):
     calls, clock = [], [0.0]
-    monkeypatch.setattr(portable.time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(portable, "_gauge", lambda: 1)
+    monkeypatch.setattr(stopwatch.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(stopwatch, "_gauge", lambda: 1)
 
     def opener(name, ms):
         def model(images):
@@ -46,7 +46,7 @@ def test_models_take_turns_and_only_samples_after_the_warm_up_count(monkeypatch)
 
         return lambda: model
 
-    a, b = portable.take_turns([opener("a", 2), opener("b", 5)], 8, warmups=1, repeats=10)
+    a, b = stopwatch.take_turns([opener("a", 2), opener("b", 5)], 8, warmups=1, repeats=10)
     assert a == {"samples_ms": [2] * 10, "images_per_second": 2000}
     assert b == {"samples_ms": [5] * 10, "images_per_second": 800}
     assert calls == [(name, size) for name in "ab" for size in (1, 1, 1, 16, 16)] * 5
@@ -60,10 +60,10 @@ def time_on_a_machine(monkeypatch, is_slow, costs):
         clock[0] += (taken := ms / 1e3 * (1 + is_slow(clock[0])))
         return taken
 
-    monkeypatch.setattr(portable.time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(portable, "_gauge", lambda: work(1))
+    monkeypatch.setattr(stopwatch.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(stopwatch, "_gauge", lambda: work(1))
     openers = [lambda own=own: lambda _: work(next(own)) for own in map(cycle, costs)]
-    return [timing["samples_ms"] for timing in portable.take_turns(openers, 8, 2, 50)], clock[0]
+    return [timing["samples_ms"] for timing in stopwatch.take_turns(openers, 8, 2, 50)], clock[0]
 
 
 def test_turns_that_met_a_slow_spell_are_taken_again(monkeypatch):
@@ -95,7 +95,7 @@ def test_pytorch_is_timed_without_gradients_on_the_stated_threads(tmp_path, stor
 
 @pytest.mark.skipif(sys.platform != "linux", reason="measured from /proc")
 def test_memory_is_the_new_processes_own_and_sizes_are_the_files(evidence, study, trained):
-    run, own = trained.own(trained.jobs(study)[0]), portable.own_peak_mib()
+    run, own = trained.own(trained.jobs(study)[0]), stopwatch.own_peak_mib()
     timings = {timing.runtime: timing for timing in run.timings()}
     assert 20 < timings["onnx"].memory_mib < min(own, timings["eager"].memory_mib) / 2
     assert timings["onnx"].file_bytes == run.export_file("onnx").stat().st_size

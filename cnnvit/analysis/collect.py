@@ -8,7 +8,6 @@ from cnnvit.analysis.evidence import Evidence, Key, Record, Trained
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 from cnnvit.records.formats import Code, ExportRecord
-from cnnvit.records.pace import find_pace
 from cnnvit.records.provenance import disagreements
 from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.records.store import Store
@@ -44,9 +43,9 @@ def collect(study: Study, store: Store) -> list[Evidence]:
             trials.setdefault(trial.arch, []).append(
                 Trained(trial, run.completion(), run.history())
             )
-        notes, pace = _notes(records), find_pace(study, store)
+        notes = _notes(records)
         as_run = jobs[0].study
-        found.append(Evidence(as_run, dataset, by_arch, labels, timings, notes, trials, pace))
+        found.append(Evidence(as_run, dataset, by_arch, labels, timings, notes, trials))
     if reasons:
         raise Refusal("\n- ".join([f"{study.name} cannot be reported:", *reasons]))
     return found

@@ -2,16 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 
-import numpy as np
 import pandas as pd
 
 from cnnvit.analysis.evidence import Trained
-from cnnvit.records.formats import Attempt, Pace
+from cnnvit.records.formats import Attempt
 
 FLOPS_A_MAC = 6  # two for each product, which the backward pass does twice more
 
 
-def setting_of(work: Attempt | Pace) -> str:
+def setting_of(work: Attempt) -> str:
     """In words. A GPU's pace needs one thread."""
     threads = f", {work.threads} thread{'s' * (work.threads > 1)} a run"
     how = f"{work.hardware}, {work.precision}{', compiled' * work.compiled}"
@@ -28,24 +27,18 @@ def common_setting(runs: Iterable[Trained]) -> str | None:
     return None if others else first
 
 
-def spent(run: Trained, pace: Pace | None = None) -> pd.DataFrame:
-    """By the end of each epoch. The seconds count the optimiser and augmentation; FLOPs do not.
-
-    They are the run's own, or what its examples take at the given pace.
-    """
+def spent(run: Trained) -> pd.DataFrame:
+    """By the end of each epoch. The seconds count the optimiser and augmentation; FLOPs do not."""
     done, history = run.completion, run.history
     examples = done.data.counts["train"] * history["epoch"]
     seconds = history["train_seconds"].cumsum()
-    if pace:
-        first = run.job.with_seed(run.job.study.seeds[0]).spec.id
-        seconds = examples * np.mean(pace.ms_per_image[first]) / 1e3
     tflops = FLOPS_A_MAC * (done.macs / 1e12) * examples
     return pd.DataFrame({"examples": examples, "tflops": tflops, "seconds": seconds})
 
 
-def totals(runs: Iterable[Trained], pace: Pace | None = None) -> pd.DataFrame:
+def totals(runs: Iterable[Trained]) -> pd.DataFrame:
     """A row for each run, indexed by arch."""
-    return pd.DataFrame([spent(run, pace).iloc[-1].rename(run.job.arch) for run in runs])
+    return pd.DataFrame([spent(run).iloc[-1].rename(run.job.arch) for run in runs])
 
 
 def training_table(runs: Sequence[Trained]) -> pd.DataFrame:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cnnvit.metrics import Array, majority_share
-from cnnvit.records.formats import Attempt, Completion, DataRecord, ExportRecord, Pace
+from cnnvit.records.formats import Attempt, Completion, DataRecord, ExportRecord
 from cnnvit.records.timings import Occasion, setting
 from cnnvit.study.datasets import DataName
 from cnnvit.study.identity import Job
@@ -47,7 +47,6 @@ class Evidence:
     timings: list[Occasion]  # newest first
     notes: list[str]
     trials: dict[str, list[Trained]]  # by arch; empty without a search
-    pace: Pace | None = None  # of this study and its baseline
 
     @property
     def archs(self) -> list[str]:

@@ -11,13 +11,13 @@ from pathlib import Path
 import pooch
 
 from cnnvit import places
-from cnnvit.data import download
 from cnnvit.data.decoding import Contents, decode_source
-from cnnvit.data.forms import find_source, read_digits
-from cnnvit.data.source import Source
+from cnnvit.data.pixels import READING
+from cnnvit.data.sources import download
+from cnnvit.data.sources.forms import find_source, read_digits
+from cnnvit.data.sources.source import Source
 from cnnvit.errors import Refusal, writing
 from cnnvit.lock import is_held, locked
-from cnnvit.portable import READING
 from cnnvit.study.datasets import ARCHIVES, BUILT_IN, DataName, name_data
 from cnnvit.study.fingerprint import digest
 

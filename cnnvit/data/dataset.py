@@ -9,7 +9,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from cnnvit.data.cache import AS_PUBLISHED, CONTENTS, cached_folder
-from cnnvit.data.source import UNSPLIT
+from cnnvit.data.sources.source import UNSPLIT
 from cnnvit.data.split import divide
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array

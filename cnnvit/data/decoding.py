@@ -14,11 +14,11 @@ from joblib import Parallel, cpu_count, delayed
 from tqdm import tqdm
 
 from cnnvit.data import kin
-from cnnvit.data.source import UNSPLIT, Part, Source
+from cnnvit.data.pixels import UNREADABLE, resize
+from cnnvit.data.sources.source import UNSPLIT, Part, Source
 from cnnvit.data.split import pixel_hash
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
-from cnnvit.portable import UNREADABLE, resize
 from cnnvit.study.values import Frozen
 
 MOST_THREADS = 4  # each holds a few copies of one photo

@@ -1,1 +1,1 @@
-"""What a trained model costs to use."""
+"""ONNX and int8 files, their timings, and export folders with the script that they carry."""

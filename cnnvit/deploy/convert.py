@@ -14,9 +14,9 @@ import torch
 from onnxruntime import quantization
 from torch import nn
 
+from cnnvit.deploy.script import open_model
 from cnnvit.errors import NO_ROOM
 from cnnvit.metrics import Array
-from cnnvit.portable import open_model
 
 METHODS = ("static", "dynamic")
 TOLERANCE = 1e-3  # of the largest logit; a faithful file is within about 1e-6

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cnnvit.metrics import Array
 from cnnvit.models.build import build_unloaded
-from cnnvit.portable import Array, Model, own_peak_mib
+from cnnvit.stopwatch import Model, own_peak_mib
 from cnnvit.study.identity import Job
 from cnnvit.training.device import Machine
 
@@ -53,7 +54,7 @@ def graphed(model: nn.Module, machine: Machine) -> Model:
 
 
 def memory_mib(job: Job, machine: Machine) -> float | None:
-    """In a new process, as `portable.memory_mib`. On CUDA it is the tensors' peak."""
+    """In a new process, as `script.memory_mib`. On CUDA it is the tensors' peak."""
     entry, size = job.study.models[job.arch], job.spec.recipe.image_size
     model = [entry.model, job.dataset.classes, size, entry.args, entry.weights]
     task = [model, str(machine.device), job.study.evaluation.timing.threads]

@@ -8,9 +8,11 @@ import torch
 from joblib import Parallel, delayed
 from torch import Tensor, nn
 
-from cnnvit import portable
+from cnnvit import stopwatch
 from cnnvit.data.dataset import Dataset, is_cached, open_dataset
+from cnnvit.data.pixels import normalised, resize
 from cnnvit.data.split import spread
+from cnnvit.deploy import script
 from cnnvit.deploy.convert import METHODS, Unconvertible, to_int8, to_onnx
 from cnnvit.evaluation.scorer import Scorer, load_model, open_own_split
 from cnnvit.evaluation.stages import evaluate
@@ -34,7 +36,7 @@ class Exported(nn.Module):
 
     def __init__(self, content: bytes) -> None:
         super().__init__()
-        self.run = portable.open_model(content, threads=1)
+        self.run = script.open_model(content, threads=1)
 
     def forward(self, images: Tensor) -> Tensor:
         def each(some: Tensor) -> list[Tensor]:
@@ -90,8 +92,8 @@ def real_inputs(job: Job, recipe: Recipe) -> Array:
             half for photo in load_sample_images().images for half in np.array_split(photo, 2)
         ]
         parts = [part for half in halves for part in np.array_split(half, 4, axis=1)]
-        images = np.stack([portable.resize(part, recipe.image_size) for part in parts])
-    return portable.normalised(images, recipe.mean, recipe.std)
+        images = np.stack([resize(part, recipe.image_size) for part in parts])
+    return normalised(images, recipe.mean, recipe.std)
 
 
 def _load(runtime: str, job: Job, run: Run) -> nn.Module:
@@ -129,7 +131,7 @@ def _quantise(job: Job, run: Run, dataset: Dataset) -> None:
         return _store(run, "int8", None, plain.failure)
     recipe, train = run.recipe(), dataset.splits["train"]
     images = train[spread(len(train), CALIBRATION_IMAGES)].images()
-    inputs = portable.normalised(images, recipe.mean, recipe.std)
+    inputs = normalised(images, recipe.mean, recipe.std)
     files, reasons = {}, []
     for method in METHODS:
         try:
@@ -147,8 +149,8 @@ def _try(job: Job, run: Run, dataset: Dataset, files: dict[str, bytes]) -> Itera
     table, _ = run.read_stage(Stage(kind="clean"), run.completion().checksums[WEIGHTS])
     plain = table.query("variant == 'base' and split == 'validation'")["rank"] == 1
     validation, settings = dataset.splits["validation"], job.study.evaluation
-    openers = [partial(portable.open_model, f, settings.timing.threads) for f in files.values()]
-    timings = portable.take_turns(openers, validation.size, warmups=3, repeats=25)
+    openers = [partial(script.open_model, f, settings.timing.threads) for f in files.values()]
+    timings = stopwatch.take_turns(openers, validation.size, warmups=3, repeats=25)
     for (method, content), timing in zip(files.items(), timings, strict=True):
         scorer = Scorer(job, run.recipe(), Exported(content), CPU)
         step, right = settings.batch_size, 0

@@ -10,8 +10,8 @@ import numpy as np
 import psutil
 import torch
 
-from cnnvit import portable
-from cnnvit.deploy import eager
+from cnnvit import stopwatch
+from cnnvit.deploy import eager, script
 from cnnvit.evaluation.scorer import load_model
 from cnnvit.records import provenance
 from cnnvit.records.formats import TimingRecord
@@ -25,7 +25,7 @@ class Entrant:
     job: Job
     run: Run
     runtime: str
-    open: Callable[[], portable.Model]
+    open: Callable[[], stopwatch.Model]
 
 
 def _entrants(runs: list[tuple[Job, Run]], machine: Machine) -> Iterator[Entrant]:
@@ -42,7 +42,7 @@ def _entrants(runs: list[tuple[Job, Run]], machine: Machine) -> Iterator[Entrant
                 print(f"{job.title} cannot be captured in a CUDA graph: {error}")
         threads = job.study.evaluation.timing.threads
         for runtime in filter(run.has_file, job.study.evaluation.exports):
-            opener = partial(portable.open_model, run.export_file(runtime), threads)
+            opener = partial(script.open_model, run.export_file(runtime), threads)
             yield Entrant(job, run, runtime, opener)
 
 
@@ -62,7 +62,7 @@ def time_runs(runs: list[tuple[Job, Run]], machine: Machine) -> None:
     torch.set_num_threads(settings.threads)
     try:
         openers = [entrant.open for entrant in entrants]
-        timings = portable.take_turns(openers, size, settings.warmups, settings.repeats)
+        timings = stopwatch.take_turns(openers, size, settings.warmups, settings.repeats)
     finally:
         torch.set_num_threads(threads)
     busy_cores = max(0, _others_cpu_seconds() - others) / (time.perf_counter() - started)
@@ -72,7 +72,7 @@ def time_runs(runs: list[tuple[Job, Run]], machine: Machine) -> None:
         export = run.export(runtime)
         file = run.export_file(runtime) if export else run / WEIGHTS
         if export:
-            memory = portable.memory_mib(file, size, settings.threads)
+            memory = script.memory_mib(file, size, settings.threads)
         else:
             memory = eager.memory_mib(job, machine)
         record = TimingRecord(

@@ -18,7 +18,7 @@ from cnnvit.study.identity import Job
 from cnnvit.study.recipe import Recipe
 from cnnvit.training.batch_norm import batch_norms, shuffled_batches
 from cnnvit.training.device import Machine
-from cnnvit.training.fast import accelerated, place
+from cnnvit.training.fast.layers import accelerated, place
 from cnnvit.training.loop import fit_statistics, predict, seed_epoch
 from cnnvit.training.probes import same_outputs
 

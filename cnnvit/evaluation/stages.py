@@ -18,7 +18,7 @@ from cnnvit.records.run import LOCK, WEIGHTS, Run
 from cnnvit.study.identity import Job
 from cnnvit.study.stages import Stage, scaled_variant
 from cnnvit.training.device import Machine
-from cnnvit.training.fast import keep_freed_memory
+from cnnvit.training.fast.layers import keep_freed_memory
 
 Key = tuple[str, str, str]  # variant, split, condition
 TEMPERATURES = (0.05, 20.0)

@@ -7,9 +7,9 @@ import pandas as pd
 
 from cnnvit.analysis.guessing import SPLITS, Answers, guessers, tries
 from cnnvit.analysis.results import summarise
+from cnnvit.errors import counted
 from cnnvit.metrics import Array, majority_share
 from cnnvit.notebook.showing import show_blocks
-from cnnvit.plural import counted
 from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.report.blocks import Block, Plot, Table
 from cnnvit.report.figures.training import learning_curves

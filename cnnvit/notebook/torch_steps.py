@@ -11,15 +11,12 @@ from cnnvit import places
 from cnnvit.data.cache import prepare
 from cnnvit.data.dataset import is_cached, open_dataset
 from cnnvit.deploy.latency import time_runs
-from cnnvit.deploy.pace import measure_pace
-from cnnvit.errors import Refusal
+from cnnvit.errors import Refusal, counted
 from cnnvit.evaluation.review import adopt, check
 from cnnvit.evaluation.stages import evaluate
 from cnnvit.models.budget import check_budget
 from cnnvit.notebook.parameters import Parameters
 from cnnvit.notebook.progress import show_progress
-from cnnvit.plural import counted
-from cnnvit.records.pace import lacks_pace, to_pace, write_pace
 from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.records.status import clock, restart_notice
 from cnnvit.records.store import Store
@@ -192,15 +189,6 @@ def _check_idle(store: Store) -> None:
         raise Refusal(f"{busy[0]} is training, which would spoil the timings. Try again later.")
 
 
-def _pace(study: Study, store: Store, machine: Machine) -> None:
-    """The report can do without it, so a baseline that does not run here stops nothing."""
-    try:
-        _check_idle(store)
-        write_pace(store.study_folder(study), measure_pace(to_pace(study, store), machine))
-    except Refusal as error:
-        print(f"No training steps were timed: {error}")
-
-
 def time_study(parameters: Parameters) -> pd.DataFrame:
     """Times every run, unless the newest timings are this machine's. Returns each run's median."""
     machine, store = choose_machine(parameters.device), parameters.store
@@ -215,9 +203,6 @@ def time_study(parameters: Parameters) -> pd.DataFrame:
         runs = [(job, store.writable(job)) for job, _ in runs]
         time_runs(runs, machine)
         known = _timed_here(runs, machine, store)
-    study = runs[0][0].study
-    if lacks_pace(study, store) or (parameters.again and to_pace(study, store)):
-        _pace(study, store, machine)
     for occasion in known:
         if reason := noise(occasion):
             print(f"Too noisy to rank in {setting(occasion).runtime}: {reason}.")

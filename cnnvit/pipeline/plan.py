@@ -12,13 +12,11 @@ from tqdm import tqdm
 from cnnvit.data.cache import prepare
 from cnnvit.data.dataset import open_dataset
 from cnnvit.data.official import check_official
-from cnnvit.errors import Refusal
+from cnnvit.errors import Refusal, counted
 from cnnvit.pipeline import view
 from cnnvit.pipeline.execute import Execution, executing
 from cnnvit.pipeline.reuse import review_runs
 from cnnvit.pipeline.sharing import Slot
-from cnnvit.plural import counted
-from cnnvit.records.pace import lacks_pace
 from cnnvit.records.run import CHECKPOINT, NOTEBOOK, WEIGHTS
 from cnnvit.records.status import restart_notice
 from cnnvit.records.store import Store
@@ -168,9 +166,8 @@ class Plan:
         bare = [run for run in map(self.store.find, self.jobs) if not (run / WEIGHTS).exists()]
         if bare:
             view.console.print(f"No latency is timed here, as {without_weights(bare[0])}")
-            if not lacks_pace(self.study, self.store):
-                return
-        view.console.print("Timing a few training steps" if bare else "Timing")
+            return
+        view.console.print("Timing")
         with self.executing("latency") as latency:
             latency.check()
 

@@ -18,7 +18,6 @@ from cnnvit.lock import locked
 from cnnvit.pipeline.execute import Execution, executing
 from cnnvit.records.copies import copy_record, holds
 from cnnvit.records.files import write_atomic
-from cnnvit.records.pace import find_pace, write_pace
 from cnnvit.records.store import Store
 from cnnvit.records.verify import verify
 from cnnvit.report.page import answer_text, render_page
@@ -91,8 +90,6 @@ def _publish_records(study: Study, store: Store, folder: Path) -> None:
             ):
                 copy_record(run, to, weights)
             store.publish_binding(study, folder)
-    if pace := find_pace(study, store):
-        write_pace(folder, pace)
 
 
 def _execute(

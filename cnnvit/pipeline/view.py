@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from cnnvit.plural import counted
+from cnnvit.errors import counted
 from cnnvit.records.status import Standing, clock, seconds_left
 
 LOG_SECONDS = 60

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from cnnvit.plural import counted
+from cnnvit.errors import counted
 from cnnvit.study.datasets import DataName
 from cnnvit.study.fingerprint import digest
 from cnnvit.study.recipe import Normalisation
@@ -63,7 +63,7 @@ class DataRecord(Frozen):
     counts: dict[str, int]
     split_digest: str
     broken: tuple[str, ...] = ()  # unreadable images that were left out
-    reading: int = 1  # how image files became pixels: see `cnnvit.portable`
+    reading: int = 1  # how image files became pixels: see `cnnvit.data.pixels`
 
 
 class Completion(Frozen):
@@ -132,18 +132,6 @@ class TimingRecord(Frozen):
     images_per_second: float | None = None
     memory_mib: float | None = None
     imported: bool = False  # from an export's script
-
-
-class Pace(Frozen):
-    """pace.json, beside a study's records: training steps that were timed in turns."""
-
-    hardware: Hardware
-    precision: str
-    compiled: bool
-    threads: int
-    versions: dict[str, str]
-    measured: str
-    ms_per_image: dict[str, tuple[float, ...]]  # by the id of a model's first run; one a turn
 
 
 class Progress(Frozen):

@@ -15,7 +15,7 @@ from cnnvit.records.formats import Code, Hardware
 from cnnvit.study.fingerprint import fingerprint
 from cnnvit.study.identity import RunSpec
 
-TRAINING_SOURCE = ("training/*.py", "models/*.py", "data/augment.py", "data/distort.py")
+TRAINING_SOURCE = ("training/**/*.py", "models/*.py", "data/augment.py", "data/distort.py")
 # Float64 losses agree to about 1e-10 between CPUs. Dropping weight decay moves them by 1e-5.
 PROBE_TOLERANCE = 1e-7
 

@@ -4,9 +4,9 @@ from itertools import combinations
 
 import numpy as np
 
-from cnnvit.portable import TURNS
 from cnnvit.records.formats import TimingRecord
 from cnnvit.records.run import WEIGHTS, Run
+from cnnvit.stopwatch import TURNS
 from cnnvit.study.identity import Job
 
 Occasion = dict[str, list[TimingRecord]]  # one sitting, machine and runtime: by arch, one a seed

@@ -8,10 +8,10 @@ from cnnvit.analysis.calibration import threshold_for
 from cnnvit.analysis.evidence import Evidence, Record
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.results import summarise
-from cnnvit.portable import BATCH
 from cnnvit.report.blocks import Table, markdown_text
 from cnnvit.report.verdict import recommendation
 from cnnvit.report.words import RUNTIMES, against_guessing
+from cnnvit.stopwatch import BATCH
 from cnnvit.study.datasets import CREDITS
 from cnnvit.study.stages import scaled_variant
 

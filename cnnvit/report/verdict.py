@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from cnnvit.analysis.comparisons import Comparison
 from cnnvit.analysis.findings import MATCHED, Findings
 from cnnvit.analysis.intervals import ALPHA
-from cnnvit.plural import counted
+from cnnvit.errors import counted
 from cnnvit.records.timings import noise, setting
 from cnnvit.report.blocks import Prose
 from cnnvit.report.words import CRITERIA, MEASURES, RUNTIMES, listing, where

@@ -11,11 +11,11 @@ from safetensors.torch import save
 
 from cnnvit import places
 from cnnvit.data.dataset import Dataset, open_dataset
+from cnnvit.data.pixels import READING
 from cnnvit.lock import locked
 from cnnvit.models.budget import build_arch
 from cnnvit.models.cost import count_macs, count_params
 from cnnvit.models.pretrained import PAIR_KEY, read_weights, weights_digest
-from cnnvit.portable import READING
 from cnnvit.records import provenance
 from cnnvit.records import run as files
 from cnnvit.records.files import write_atomic, write_sealed
@@ -27,7 +27,7 @@ from cnnvit.study.identity import Job
 from cnnvit.training.checkpoint import load_checkpoint, restore, save_checkpoint
 from cnnvit.training.device import Machine
 from cnnvit.training.examples import examples
-from cnnvit.training.fast import keep_freed_memory
+from cnnvit.training.fast.layers import keep_freed_memory
 from cnnvit.training.loop import State, batch_sizes, fit, seed_epoch, start
 from cnnvit.training.probes import changes, describe_job, fed_recipe, needs_refit, outputs
 

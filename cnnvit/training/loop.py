@@ -24,9 +24,9 @@ from cnnvit.study.recipe import Recipe
 from cnnvit.training.batch_norm import REFIT_IMAGES, refit, shuffled_batches
 from cnnvit.training.device import Machine, repeatable
 from cnnvit.training.examples import Examples, Images
-from cnnvit.training.fast import accelerated, place
+from cnnvit.training.fast.layers import accelerated, place
+from cnnvit.training.fast.replay import Batch, Step, may_replay, replayed
 from cnnvit.training.muon import Muon
-from cnnvit.training.replay import Batch, Step, may_replay, replayed
 
 VALIDATION_BATCHES = 4  # at once, where launches would otherwise cost more than the work
 

@@ -13,7 +13,6 @@ from cnnvit.pipeline.plan import Plan, find_datasets
 from cnnvit.pipeline.publish import write_report
 from cnnvit.pipeline.sharing import Slot
 from cnnvit.records.files import write_atomic
-from cnnvit.records.pace import lacks_pace
 from cnnvit.records.run import CHECKPOINT, WEIGHTS
 from cnnvit.records.store import Store
 from cnnvit.records.timings import comparable_timings
@@ -103,5 +102,4 @@ def _timed(plan: Plan) -> bytes:
 
 def is_timed(plan: Plan) -> bool:
     """The login node cannot tell a compute node's timings from others, so the job leaves word."""
-    timed = _timed_file(plan).is_file() and _timed_file(plan).read_bytes() == _timed(plan)
-    return timed and not lacks_pace(plan.study, plan.store)
+    return _timed_file(plan).is_file() and _timed_file(plan).read_bytes() == _timed(plan)

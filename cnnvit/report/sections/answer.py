@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from cnnvit.analysis.comparisons import Comparison
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.robustness import adaptation_gains
-from cnnvit.plural import counted
+from cnnvit.errors import counted
 from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Prose
 from cnnvit.report.verdict import cautions, stated, why_tied

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 import pandas as pd
 
 from cnnvit.analysis.claims import checks
-from cnnvit.analysis.effort import common_setting, setting_of, spent, totals
+from cnnvit.analysis.effort import common_setting, spent, totals
 from cnnvit.analysis.evidence import Record
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.intervals import difference
-from cnnvit.records.formats import Pace
 from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.scaling import against_cost
@@ -37,9 +36,9 @@ def against(findings: Findings, study: Study, baseline: Findings | None) -> Iter
         yield from survival(findings, study, baseline)
 
 
-def _curve(runs: list[Record], pace: Pace | None) -> pd.DataFrame:
+def _curve(runs: list[Record]) -> pd.DataFrame:
     """Means over seeds, for as long as all of them trained."""
-    each = [spent(run, pace).assign(top1=100 * run.history["val_top1"]) for run in runs]
+    each = [spent(run).assign(top1=100 * run.history["val_top1"]) for run in runs]
     return pd.concat(each).groupby(level=0).mean().head(min(map(len, each)))
 
 
@@ -47,7 +46,7 @@ def _gains(findings: Findings, baseline: Findings, timed: bool) -> Iterator[Bloc
     evidence, other, clean = findings.evidence, baseline.evidence, MEASURES["clean"]
     for arch in (arch for arch in evidence.archs if arch in other.records):
         gain = difference(findings.sample("clean", arch), baseline.sample("clean", arch))
-        own, theirs = (totals(each.records[arch], evidence.pace) for each in (evidence, other))
+        own, theirs = (totals(each.records[arch]) for each in (evidence, other))
         share = own.mean() / theirs.mean()
         time = f" and {share['seconds']:.0%} of the time" * timed
         yield Prose(
@@ -58,10 +57,10 @@ def _gains(findings: Findings, baseline: Findings, timed: bool) -> Iterator[Bloc
 
 
 def compute(findings: Findings, baseline: Findings | None) -> Iterator[Block]:
-    evidence, pace = findings.evidence, findings.evidence.pace
+    evidence = findings.evidence
     studies = [evidence, baseline.evidence] if baseline else [evidence]
     every = (run for each in studies for run in each.all_records)
-    how = setting_of(pace) if pace else common_setting(every)
+    how = common_setting(every)
     costs = {key: title for key, title in COSTS.items() if how or key != "seconds"}
     if baseline:
         yield from _gains(findings, baseline, bool(how))
@@ -70,12 +69,11 @@ def compute(findings: Findings, baseline: Findings | None) -> Iterator[Block]:
         for arch, runs in each.records.items():
             label = (evidence if arch in evidence.records else each).label(arch)
             top1 = [100 * each.scores(arch, condition=c).mean() for c in ("clean", "noise")]
-            curve, paid = _curve(runs, pace), totals(runs, pace)[list(costs)].mean()
+            curve, paid = _curve(runs), totals(runs)[list(costs)].mean()
             curves[each.study.name, label] = curve.assign(test=top1[0]).rename(columns=costs)
             search = totals(each.trials[arch])["tflops"].sum() if each.trials else None
             rows.append([each.study.name, label, *top1, *paid, search])
-    paced = ", at the pace of a few steps that all the models took in turns" * bool(pace)
-    timed = f"Seconds are of training steps, the optimiser's work included{paced} ({how})."
+    timed = f"Seconds are of training steps, the optimiser's work included ({how})."
     untimed = "Time is left out, as the runs were not trained on the same hardware in the same way."
     caption = (
         "Lines are validation top-1 after each epoch, and markers the kept weights on test images; "

@@ -7,13 +7,13 @@ import pandas as pd
 
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.results import timing_table
-from cnnvit.plural import counted
-from cnnvit.portable import BATCH
+from cnnvit.errors import counted
 from cnnvit.records.timings import Occasion, noise, setting
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.comparing import row_dots
 from cnnvit.report.verdict import in_short
 from cnnvit.report.words import MEASURES, RUNTIMES, listing, where
+from cnnvit.stopwatch import BATCH
 
 COLUMNS = {
     "p50_ms": ("p50 (ms)", ".3f"),

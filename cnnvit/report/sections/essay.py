@@ -9,8 +9,7 @@ from cnnvit.analysis import robustness
 from cnnvit.analysis.claims import TIMED, checks
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.story import CNN, PAIR, VIT, lead, untrue
-from cnnvit.errors import Refusal
-from cnnvit.plural import counted
+from cnnvit.errors import Refusal, counted
 from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.sections import deployment, mistakes

@@ -6,7 +6,7 @@ import pandas as pd
 
 from cnnvit.analysis.evidence import Record
 from cnnvit.analysis.findings import Findings
-from cnnvit.plural import counted
+from cnnvit.errors import counted
 from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Prose, Table
 from cnnvit.report.words import listing, settings, where

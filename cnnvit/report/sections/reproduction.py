@@ -7,7 +7,7 @@ import pandas as pd
 
 from cnnvit.analysis.claims import Check, checks
 from cnnvit.analysis.findings import Findings
-from cnnvit.plural import counted
+from cnnvit.errors import counted
 from cnnvit.report.blocks import Block, Prose, Table
 from cnnvit.report.words import MEASURES, RUNTIMES, listing
 from cnnvit.study.datasets import is_other_data

@@ -6,7 +6,7 @@ import pandas as pd
 
 from cnnvit.analysis.effort import common_setting, training_table
 from cnnvit.analysis.findings import Findings
-from cnnvit.plural import counted
+from cnnvit.errors import counted
 from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.comparing import seed_dots

@@ -6,7 +6,7 @@ import pandas as pd
 
 from cnnvit.analysis.effort import common_setting, totals
 from cnnvit.analysis.findings import Findings
-from cnnvit.plural import counted
+from cnnvit.errors import counted
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.comparing import row_dots
 from cnnvit.report.words import duration, listing, settings

@@ -14,7 +14,7 @@ from torchvision import transforms
 
 from cnnvit.study.recipe import Recipe
 from cnnvit.training.device import Machine
-from cnnvit.training.fast import keep_freed_memory
+from cnnvit.training.fast.layers import keep_freed_memory
 from cnnvit.training.loop import fit, learning_rate, start
 
 Examples = tuple[Tensor, Tensor]

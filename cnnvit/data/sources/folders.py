@@ -12,10 +12,10 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from cnnvit.data.source import SPLIT_NAMES, UNSPLIT, Part, Source, settle
+from cnnvit.data.pixels import SUFFIXES, decode, is_litter
+from cnnvit.data.sources.source import SPLIT_NAMES, UNSPLIT, Part, Source, settle
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
-from cnnvit.portable import SUFFIXES, decode, is_litter
 
 MOST_FILE_GIB, MOST_ZIP_GIB = 1, 500
 UTF8_FLAG = 0x800

@@ -60,7 +60,7 @@ def race(
             teams[name] = [
                 stack.enter_context(
                     subprocess.Popen(
-                        [sys.executable, "-m", "cnnvit.benchmark.worker", *words],
+                        [sys.executable, "-m", "benchmarks.worker", *words],
                         stdin=subprocess.PIPE,
                         stdout=subprocess.PIPE,
                         text=True,
@@ -87,7 +87,7 @@ def summarise(rates: pd.DataFrame, macs: int, peak: float) -> pd.DataFrame:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m cnnvit.benchmark", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--study", default="paper")
     parser.add_argument("--data", help="a local copy of the study's data")
     parser.add_argument("--rounds", type=int, default=5)

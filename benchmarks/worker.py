@@ -9,7 +9,7 @@ import time
 
 import torch
 
-from cnnvit.benchmark.contestants import CONTESTANTS
+from benchmarks.contestants import CONTESTANTS
 from cnnvit.data.dataset import open_dataset
 from cnnvit.models.budget import build_arch
 from cnnvit.study.load import load_study

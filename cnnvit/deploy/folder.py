@@ -1,17 +1,21 @@
 """`cnnvit export`: a folder that predicts and times without cnnvit or torch."""
 
+import inspect
 import json
+import re
 import shutil
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
-from cnnvit import metrics, portable
+from cnnvit import metrics
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.evidence import Evidence, Record
 from cnnvit.analysis.findings import Findings
-from cnnvit.errors import Refusal, nearest, writing
+from cnnvit.data.pixels import READING
+from cnnvit.deploy import script
+from cnnvit.errors import Refusal, counted, nearest, writing
 from cnnvit.evaluation.review import adopt, check
-from cnnvit.plural import counted
 from cnnvit.records.run import WEIGHTS
 from cnnvit.records.store import Store
 from cnnvit.records.verify import without_weights
@@ -76,7 +80,7 @@ def export_all(study: Study, store: Store, out: Path, dataset: str | None) -> li
     if not folders:
         raise Refusal("\n".join(told))
     _write(out, store, folders)
-    advice = f"On the target machine, in that folder: python {portable.SCRIPT} --time timings.json"
+    advice = f"On the target machine, in that folder: python {script.SCRIPT} --time timings.json"
     return [*told, f"Exported {counted(len(folders), 'file')}. {advice}"]
 
 
@@ -127,14 +131,24 @@ def _write(out: Path, store: Store, folders: dict[str, tuple[Evidence, Record, s
     with writing(out), tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch:
         for name, (evidence, record, runtime) in folders.items():
             (folder := Path(scratch, name)).mkdir(exist_ok=True)
-            shutil.copyfile(store.find(record.job).export_file(runtime), folder / portable.MODEL)
-            shutil.copyfile(portable.__file__, folder / portable.SCRIPT)
-            (folder / portable.ABOUT).write_bytes(_about(evidence, record, runtime).encode())
+            shutil.copyfile(store.find(record.job).export_file(runtime), folder / script.MODEL)
+            (folder / script.SCRIPT).write_bytes(standalone_script())
+            (folder / script.ABOUT).write_bytes(_about(evidence, record, runtime).encode())
             (folder / CARD).write_bytes(model_card(evidence, record, runtime).encode())
-        shutil.copyfile(portable.__file__, Path(scratch, portable.SCRIPT))
+        Path(scratch, script.SCRIPT).write_bytes(standalone_script())
         out.mkdir(exist_ok=True)
         for made in list(Path(scratch).iterdir()):
             shutil.move(made, out)
+
+
+def standalone_script() -> bytes:
+    """The script, with the source of each module of cnnvit in place of its import."""
+
+    def source(found: re.Match[str]) -> str:
+        return inspect.getsource(import_module(found[1])) + "\n"
+
+    imports = r"^from (cnnvit\S+) import (?:\([^)]*\)|.*)$"
+    return re.sub(imports, source, inspect.getsource(script), flags=re.MULTILINE).encode()
 
 
 def _about(evidence: Evidence, record: Record, runtime: str) -> str:
@@ -144,9 +158,9 @@ def _about(evidence: Evidence, record: Record, runtime: str) -> str:
         include={"image_size", "mean", "std"}
     )
     # Built-in data reads the same either way, so its models get today's conversion.
-    steps["reading"] = portable.READING if job.dataset.name in NAMES else done.data.reading
+    steps["reading"] = READING if job.dataset.name in NAMES else done.data.reading
     about = {
-        "format": portable.FORMAT,
+        "format": script.FORMAT,
         "study": evidence.study.name,
         "arch": job.arch,
         "seed": job.seed,

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from cnnvit.data.source import Part, Source, from_arrays
+from cnnvit.data.sources.source import Part, Source, from_arrays
 from cnnvit.errors import Refusal
 
 TEN_TRAIN = tuple(f"data_batch_{number}" for number in range(1, 6))

@@ -18,9 +18,9 @@ from torch.nn import functional
 
 from cnnvit.models.vit import Attention, EncoderBlock, ViT
 from cnnvit.training.device import Machine
-from cnnvit.training.fast_vit import class_token_block, fused_attention, is_stock, lean_attention
-from cnnvit.training.replay import may_replay
-from cnnvit.training.wide_norm import NARROW_CHANNELS, wide_batch_norm
+from cnnvit.training.fast.replay import may_replay
+from cnnvit.training.fast.vit import class_token_block, fused_attention, is_stock, lean_attention
+from cnnvit.training.fast.wide_norm import NARROW_CHANNELS, wide_batch_norm
 
 Forward = Callable[[Tensor], Tensor]
 MASK_LEVELS = 2**16

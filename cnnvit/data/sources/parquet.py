@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cnnvit.data.source import SPLIT_NAMES, Part, Source, settle
+from cnnvit.data.pixels import decode
+from cnnvit.data.sources.source import SPLIT_NAMES, Part, Source, settle
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
-from cnnvit.portable import decode
 
 
 def split_of(file: Path) -> str | None:

@@ -1,4 +1,4 @@
-"""Faster forms of the ViT's attention and blocks. `fast.accelerated` decides where each is used."""
+"""Faster forms of the ViT's attention and blocks. `accelerated` decides where each is used."""
 
 import math
 from collections.abc import Callable

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnvit.data import archive, folders, parquet
-from cnnvit.data.source import Source, from_arrays
+from cnnvit.data.sources import archive, folders, parquet
+from cnnvit.data.sources.source import Source, from_arrays
 from cnnvit.data.split import hold_out, pixel_hash
 from cnnvit.errors import Refusal
 from cnnvit.study.datasets import NAMES

@@ -1,0 +1,1 @@
+"""Training speed against a stock loop and against Lightning: `python -m benchmarks`."""

@@ -1,1 +1,0 @@
-"""Training speed against a stock loop and against Lightning: `python -m cnnvit.benchmark`."""

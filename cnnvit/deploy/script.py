@@ -1,0 +1,162 @@
+"""Labels images with the exported model beside this file, or times the models beside it.
+
+It needs only: pip install onnxruntime numpy pillow
+"""
+
+# This file is an export's predict.py. There, each of cnnvit's modules that it imports is written
+# out in full, so an export needs no cnnvit and cannot drift from how it was trained and timed.
+
+import argparse
+import hashlib
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cnnvit.data.pixels import SUFFIXES, UNREADABLE, decode, is_litter, normalised, resize
+from cnnvit.stopwatch import TURNS, Model, own_peak_mib, take_turns
+
+FORMAT, MODEL, ABOUT, SCRIPT = 1, "model.onnx", "model.json", "predict.py"
+
+
+def open_model(file: Path | bytes, threads: int = 0) -> Model:
+    """With 0 threads, ONNX Runtime chooses."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    return lambda images: session.run(None, {"images": images})[0]
+
+
+def read_export(folder: Path) -> dict[str, Any]:
+    if not (folder / ABOUT).is_file():
+        raise SystemExit(f"{folder} has no {ABOUT}. Use the folder of one exported model.")
+    try:
+        about = json.loads((folder / ABOUT).read_bytes())
+        if about["format"] > FORMAT:
+            raise SystemExit(f"{folder} comes from a newer cnnvit. Use the {SCRIPT} in it.")
+        if hashlib.sha256((folder / MODEL).read_bytes()).hexdigest() == about["sha256"]:
+            return about
+        problem = f"{MODEL} is not the file that {ABOUT} describes"
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        problem = str(error)
+    raise SystemExit(f"{folder} is damaged ({problem}). Copy or export it again.")
+
+
+def _images(paths: Sequence[Path]) -> Iterator[Path]:
+    for path in paths:
+        inside = [
+            Path(place, name)
+            for place, _, names in os.walk(path, followlinks=True)
+            for name in names
+            if name.lower().endswith(SUFFIXES)
+            and not is_litter(Path(place, name).relative_to(path).parts)
+        ]
+        yield from sorted(inside) or [path]
+
+
+def predict(folder: Path, paths: Sequence[Path], as_json: bool) -> int:
+    """Prints the labels, and returns the exit status: 1 if a file could not be read."""
+    about, rows, status = read_export(folder), [], 0
+    model, steps = open_model(folder / MODEL), about["preprocessing"]
+    width = max(map(len, ["label", *about["classes"]]))
+    if not as_json:
+        print(f"{'label':{width}}  confidence  path")
+    for path in _images(paths):
+        try:
+            if path.is_dir():
+                raise ValueError("there is no image in this folder")
+            pixels = resize(decode(path, steps.get("reading", 1)), steps["image_size"])
+        except UNREADABLE as error:
+            print(f"{path}: {getattr(error, 'strerror', None) or error}", file=sys.stderr)
+            status = 1
+            continue
+        # One at a time: under dynamic int8, an image's logits depend on the rest of its batch.
+        (logits,) = model(normalised(pixels[None], steps["mean"], steps["std"])).astype(float)
+        label = about["classes"][logits.argmax()]
+        confidence = 1 / np.exp((logits - logits.max()) / about["temperature"]).sum()
+        rows.append({"path": str(path), "label": label, "confidence": round(float(confidence), 6)})
+        if not as_json:
+            print(f"{label:{width}}  {confidence:10.3f}  {path}")
+    if as_json:
+        print(json.dumps(rows, indent=1))
+    return status
+
+
+def memory_mib(file: Path, size: int, threads: int) -> float | None:
+    """The peak of a new process that opens the model and labels one image."""
+    words = [sys.executable, "-P", __file__, "--memory", str(file), str(size), str(threads)]
+    return json.loads(subprocess.check_output(words))
+
+
+def _machine_name() -> str:
+    with suppress(OSError):
+        text = Path("/proc/cpuinfo").read_text()
+        if names := re.findall(r"^(?:model name|Model)\s*: (.+)$", text, re.MULTILINE):
+            return names[-1]  # a Raspberry Pi names its board last
+    return platform.processor() or platform.machine()
+
+
+def time_exports(folder: Path, name: str | None) -> dict[str, Any]:
+    import onnxruntime
+
+    folders = sorted(file.parent for file in folder.glob(f"*/{ABOUT}")) or [folder]
+    abouts = [read_export(each) for each in folders]
+    size, settings = abouts[0]["preprocessing"]["image_size"], abouts[0]["timing"]
+    files, threads = [each / MODEL for each in folders], settings["threads"]
+    print(f"Timing each model in {TURNS} turns. Keep this machine idle.", flush=True)
+    openers = [partial(open_model, file, threads) for file in files]
+    timings = take_turns(openers, size, settings["warmups"], settings["repeats"])
+    for about, file, timing in zip(abouts, files, timings, strict=True):
+        timing |= {key: about[key] for key in ("run", "runtime", "sha256")}
+        timing["memory_mib"] = memory_mib(file, size, threads)
+        print(f"{np.median(timing['samples_ms']):10.3f} ms  {file.parent.name}")
+    return {
+        "format": FORMAT,
+        "hardware": {"cpu": name or _machine_name(), "cores": os.cpu_count() or 1},
+        "versions": {"python": platform.python_version(), "onnxruntime": onnxruntime.__version__},
+        "measured": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        "settings": settings,
+        "timings": timings,
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("images", nargs="*", type=Path, help="files, or folders of them")
+    parser.add_argument("--json", action="store_true", help="print the labels as JSON")
+    parser.add_argument("--time", type=Path, metavar="FILE", help="write timings to this JSON file")
+    parser.add_argument("--name", help="what the report calls this machine; default: its CPU")
+    parser.add_argument("--memory", nargs=3, help=argparse.SUPPRESS)
+    options, folder = parser.parse_args(), Path(__file__).resolve().parent
+    if options.memory:
+        file, size, threads = options.memory
+        open_model(Path(file), int(threads))(np.zeros((1, 3, int(size), int(size)), "f"))
+        print(json.dumps(own_peak_mib()))
+    elif bool(options.time) == bool(options.images):
+        parser.error("give either images or --time FILE")
+    elif options.images:
+        return predict(folder, options.images, options.json)
+    elif options.time.suffix != ".json" or options.time.name == ABOUT:
+        parser.error("--time takes the JSON file to write, such as timings.json")
+    elif not os.access(options.time.absolute().parent, os.W_OK):
+        parser.error(f"cannot write in {options.time.absolute().parent}")
+    else:
+        options.time.write_text(json.dumps(time_exports(folder, options.name)))
+        print(f"Take {options.time} back, and run: cnnvit report STUDY --timings FILE")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Every speed trick. Each computes what the plain code would."""
