@@ -5,11 +5,20 @@ from typing import Any
 
 # Each name is imported on first use, so that `import cnnvit` costs nothing and needs no torch.
 _PUBLIC = {
+    "Refusal": "cnnvit.errors",
     "build_model": "cnnvit.models.build",
+    "check_parameters": "cnnvit.study.arguments",
     "count_macs": "cnnvit.models.cost",
     "difference_interval": "cnnvit.analysis.intervals",
     "load_results": "cnnvit.analysis.results",
+    "load_study": "cnnvit.study.load",
     "match_budget": "cnnvit.models.match",
+    # To come
+    "compare": "cnnvit.analysis.frames",
+    "load_report": "cnnvit.report.report",
+    "run_study": "cnnvit.pipeline.run",
+    "check_budget": "cnnvit.models.budget",
+    "match_model": "cnnvit.models.match",
 }
 __all__ = list(_PUBLIC)
 

@@ -4,12 +4,15 @@ from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_jsonable_python
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from cnnvit import places
 from cnnvit.errors import Refusal, nearest
+from cnnvit.study.arguments import checked
 from cnnvit.study.datasets import NAMES
+from cnnvit.study.fingerprint import digest
 from cnnvit.study.normalisation import self_normalised
 from cnnvit.study.schema import Selection, Study, StudyFile
 from cnnvit.study.weights import is_file
@@ -17,17 +20,57 @@ from cnnvit.study.weights import is_file
 SUFFIXES = (".yaml", ".yml")
 
 
-def load_study(study: str | Path) -> Study:
-    """A study by its name in params/, or by its path."""
-    path = _find(str(study), places.project(), places.roots())
+@checked
+def load_study(study: Study | str | Path, **keys: Any) -> Study:
+    """A study by its name in params/, or by its path.
+
+    Keywords are study keys, and merge as they would in a file that `extends` it. The result is
+    another study, with a name of its own. Its paths start at the project.
+
+    >>> study = cnnvit.load_study("demo", seeds=[1, 2], recipe={"epochs": 3})
+    >>> study.recipe.epochs, list(study.models)
+    (3, ['cnn', 'vit'])
+    """
+    if isinstance(study, Study) and not keys:
+        return study
+    named = study.path if isinstance(study, Study) else study
+    path = _find(str(named), places.project(), places.roots())
+    if not keys:
+        return _load(path)
+    # The notebooks that run a study are given a file, so the keywords become one.
+    try:
+        keys = to_jsonable_python(keys, fallback=lambda array: array.tolist())
+    except AttributeError:
+        raise Refusal(
+            "load_study takes what a study file can hold. For a model of your own, save it with "
+            "%%writefile nets.py, and give models={'mine': {'model': 'nets.py:make'}}."
+        ) from None
+    _anchor_paths(keys, places.project())
+    keys = {"extends": str(path), **keys}
+    file = _changed() / f"{path.stem}-{digest(keys)[:6]}.yaml"
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        YAML().dump(keys, file)
+    try:
+        return _load(file)
+    except Refusal as error:
+        file.unlink()
+        raise Refusal(str(error).replace(str(file), "load_study")) from None
+
+
+def _changed() -> Path:
+    return places.cache() / "studies"
+
+
+def _load(path: Path) -> Study:
     files: list[dict[str, Any]] = []
     keys = _read(path, (), files)
     _drop_published_weights(keys, files)
     try:
-        checked = StudyFile.model_validate(keys)
+        valid = StudyFile.model_validate(keys)
     except ValidationError as error:
         raise Refusal(explain(error, f"{path}: ", StudyFile)) from None
-    return Study(path=path, self_normalised=self_normalised(checked, files), **dict(checked))
+    return Study(path=path, self_normalised=self_normalised(valid, files), **dict(valid))
 
 
 def _drop_published_weights(merged: dict[str, Any], files: list[dict[str, Any]]) -> None:
@@ -77,7 +120,7 @@ def _keys(schema: type[BaseModel], location: tuple[int | str, ...]) -> list[str]
 
 def _find(study: str, base: Path, roots: list[Path], skip: Path | None = None) -> Path:
     named = [root / "params" / f"{study}.yaml" for root in roots]
-    for path in (*named, base / Path(study).expanduser()):
+    for path in (*named, base / Path(study).expanduser(), _changed() / f"{study}.yaml"):
         if path.is_file() and path.resolve() != skip:
             return path.resolve()
     if study.endswith(SUFFIXES) or Path(study).name != study:
