@@ -3,7 +3,14 @@
 # and a half hours on 2 CPU cores without bf16.
 extends: tuned
 title: A CNN against a ViT at three budgets
-note: Each model has the recipe that won at a million parameters, so the smaller ones are not tuned for their size.
+note: |-
+  Each model has the recipe that won at a million parameters, so the smaller ones are not tuned for their size.
+
+  Two rules choose here. Within a tier the sizes match, so a score weighs accuracy against noise,
+  calibration and speed. That is why the faster ViT 60k is taken in its tier, although CNN 60k is more
+  accurate on clean images. Across the tiers, accuracy alone chooses. The 1M pair are the runs of the
+  study "tuned". The same gap can have another verdict there, since this report corrects for more
+  comparisons.
 search: null
 evaluation: {sweep: [], adaptation_images: 0}
 models:

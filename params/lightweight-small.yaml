@@ -2,13 +2,15 @@
 # Its two subsets are not shipped: give your own with --data, once for each. It needs the timm extra.
 extends: lightweight
 title: Seven lightweight CNNs, reduced
-note: >-
-  Reduced, and not comparable with the published table: 64 pixels in place of 224, 3 epochs in place
-  of 20, subsets of 10,000 training images, and random initial weights for all but one model. The
-  subsets are of CIFAR-10 (Alex Krizhevsky, Vinod Nair, Geoffrey Hinton and the students who labelled
-  it) and of Tiny ImageNet (Stanford's CS231n, from ImageNet and its labellers). Tiny ImageNet comes
-  from ImageNet, which flatters pretraining. The published runs shared their machine with other
-  work while they trained, so do not compare their training speeds.
+note: |-
+  Reduced until it fits a CPU, so not comparable with the published table. Only one model is pretrained.
+
+  It has 64 pixels in place of 224, 3 epochs in place of 20, and subsets of 10,000 training images. So
+  the choice shows what pretraining gives in a short run, not which design is best. The subsets are of
+  CIFAR-10 (Alex Krizhevsky, Vinod Nair, Geoffrey Hinton and the students who labelled it) and of Tiny
+  ImageNet (Stanford's CS231n, from ImageNet and its labellers). Tiny ImageNet comes from ImageNet,
+  which flatters pretraining. The published runs shared their machine with other work while they
+  trained, so do not compare their training speeds.
 data: [../data/cifar10-subset, ../data/tiny-imagenet-subset.zip]
 models:
   squeezenet: {weights: null}

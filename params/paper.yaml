@@ -2,6 +2,13 @@
 # Its six runs are published with their weights, so running it only times them. With --retrain it
 # costs about 12 hours on 2 CPU cores with bf16, and over twice that without.
 title: A CNN against a ViT at matched budgets
+note: |-
+  This repeats a published recipe of 100 epochs, which is not the best one for either model.
+
+  The study "tuned" gets higher accuracy from the same two designs in 10 epochs, and also chooses the
+  CNN. Its scores differ from these because of its recipe, and because it chooses on validation
+  images, judges calibration after temperature scaling, and was timed on another machine. This study
+  follows the publication, with test images and unscaled confidence.
 data: cifar100
 seeds: [11, 29, 47]
 models:

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from cnnvit import metrics
+from cnnvit.analysis.evidence import Record
 from cnnvit.metrics import Array
 
 FLOOR_DRAWS = 50
@@ -46,3 +47,18 @@ def threshold_for(confidence: Array, correct: Array, accuracy: float) -> float |
     curve = risk_coverage(confidence, correct)
     reached = curve["threshold"][curve["accuracy"] >= accuracy]
     return float(reached.iloc[-1]) if len(reached) else None
+
+
+def answering(run: Record, variant: str, accuracy: float) -> tuple[float, float, float]:
+    """The threshold from validation images, the share of test images over it, and their accuracy.
+
+    NaN where there is no such threshold, or no such image.
+    """
+    held, test = (run.scores[variant, split, "clean"] for split in ("validation", "test"))
+    threshold = threshold_for(held["confidence"], held["correct"], accuracy) or np.nan
+    answered = test["confidence"] >= threshold
+    return (
+        threshold,
+        answered.mean(),
+        test["correct"][answered].mean() if answered.any() else np.nan,
+    )

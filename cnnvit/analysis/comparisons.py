@@ -1,11 +1,65 @@
-"""A family of differences between models, corrected together."""
+"""What is measured, and families of differences in it that are corrected together."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import combinations
 
+import pandas as pd
+
 from cnnvit.analysis.intervals import ALPHA, Interval, Sample, difference, holm, seeds_needed
 
+
+@dataclass(frozen=True)
+class Measure:
+    """How a figure is named and written."""
+
+    name: str
+    digits: int
+    scale: int = 1
+    unit: str = ""
+
+    @property
+    def title(self) -> str:
+        name = self.name[0].upper() + self.name[1:]
+        return f"{name} ({self.unit.strip()})" if self.unit else name
+
+    @property
+    def gap_title(self) -> str:
+        return self.title.replace("%", "points")
+
+    def value(self, figure: float) -> str:
+        return f"{self.scale * figure:.{self.digits}f}".replace("-", "−") + self.unit
+
+    def gap(self, interval: Interval) -> str:
+        """As in "5.34 points (95% interval 4.10 to 6.58)"."""
+        low, high = (self.value(x).removesuffix(self.unit) for x in (interval.low, interval.high))
+        size = self.value(interval.estimate).replace("%", " points")
+        return f"{size} (95% interval {low} to {high})"
+
+    def columns(self, interval: Interval, title: str) -> dict[str, float]:
+        """An interval as three cells of a table's row."""
+        ends = {title: interval.estimate, "Low": interval.low, "High": interval.high}
+        return {column: self.scale * end for column, end in ends.items()}
+
+
+MEASURES = {
+    "top1": Measure("top-1", 2, 100, "%"),
+    "clean": Measure("clean top-1", 2, 100, "%"),
+    "balanced": Measure("balanced top-1", 2, 100, "%"),
+    "noise": Measure("noisy top-1", 2, 100, "%"),
+    "corruption": Measure("mean corruption top-1", 2, 100, "%"),
+    "ece": Measure("ECE", 4),
+    "scaled_ece": Measure("ECE after scaling", 4),
+    "nll": Measure("NLL", 4),
+    "brier": Measure("Brier score", 4),
+    "latency_ms": Measure("latency", 2, 1, " ms"),
+    "score": Measure("score", 4),
+    "latency_part": Measure("latency's part of the score", 4),
+    "other_parts": Measure("the score without latency", 4),
+    "latency_ratio": Measure("latency", 2),
+    "classes_at_zero": Measure("classes never right under noise", 1),
+    "best_epoch": Measure("selected epoch", 1),
+}
 LOWER_IS_BETTER = ("ece", "scaled_ece", "nll", "brier", "latency_ms")
 
 
@@ -48,3 +102,20 @@ def compare(samples: Iterable[tuple[str, dict[str, Sample]]]) -> list[Comparison
             needed = seeds_needed(first, second, level) if p >= ALPHA else None
             found.append(Comparison(measure, a, b, (first.mean, second.mean), interval, p, needed))
     return found
+
+
+def differences_table(found: list[Comparison], label: Callable[[str], str] = str) -> pd.DataFrame:
+    """A row for each comparison. Gap is the leader's figure minus the rival's."""
+    rows = [
+        {
+            "Measure": MEASURES[each.measure].gap_title,
+            "Leader": label(each.leader),
+            "Rival": label(each.rival),
+            **MEASURES[each.measure].columns(each.interval, "Gap"),
+            "Holm p": each.holm_p,
+            "Verdict": "tie" if each.is_tie else "holds",
+            "Seeds to settle": float(each.seeds_needed or "nan"),
+        }
+        for each in found
+    ]
+    return pd.DataFrame(rows)

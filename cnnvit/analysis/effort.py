@@ -10,20 +10,16 @@ from cnnvit.records.formats import Attempt
 FLOPS_A_MAC = 6  # two for each product, which the backward pass does twice more
 
 
-def setting_of(work: Attempt) -> str:
+def _setting(work: Attempt) -> str:
     """In words. A GPU's pace needs one thread."""
     threads = f", {work.threads} thread{'s' * (work.threads > 1)} a run"
     how = f"{work.hardware}, {work.precision}{', compiled' * work.compiled}"
     return how + threads * (not work.hardware.accelerator)
 
 
-def training_settings(run: Trained) -> set[str]:
-    return set(map(setting_of, run.attempts))
-
-
 def common_setting(runs: Iterable[Trained]) -> str | None:
     """How they were all trained; None if that differs, and their seconds with it."""
-    first, *others = set().union(*map(training_settings, runs))
+    first, *others = {_setting(attempt) for run in runs for attempt in run.attempts}
     return None if others else first
 
 
@@ -36,18 +32,11 @@ def spent(run: Trained) -> pd.DataFrame:
     return pd.DataFrame({"examples": examples, "tflops": tflops, "seconds": seconds})
 
 
-def totals(runs: Iterable[Trained]) -> pd.DataFrame:
-    """A row for each run, indexed by arch."""
-    return pd.DataFrame([spent(run).iloc[-1].rename(run.job.arch) for run in runs])
-
-
-def training_table(runs: Sequence[Trained]) -> pd.DataFrame:
-    """Each run's speed and memory, indexed by arch."""
-    whole = totals(runs)
-    return pd.DataFrame(
-        {
-            "images_per_second": whole["examples"] / whole["seconds"],
-            "train_minutes": whole["seconds"] / 60,
-            "peak_memory_mib": [run.history["peak_memory_mib"].max() for run in runs],
-        }
+def totals(runs: Sequence[Trained]) -> pd.DataFrame:
+    """A row for each run: what it spent in all, its speed, and its memory."""
+    whole = pd.DataFrame([spent(run).iloc[-1] for run in runs]).reset_index(drop=True)
+    return whole.assign(
+        images_per_second=whole["examples"] / whole["seconds"],
+        minutes=whole["seconds"] / 60,
+        peak_memory_mib=[run.history["peak_memory_mib"].max() for run in runs],
     )

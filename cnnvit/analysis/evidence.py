@@ -1,5 +1,6 @@
 """A study's runs on one data set, read and checked. Scores have one shape: (seeds, images)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ import pandas as pd
 
 from cnnvit.metrics import Array, majority_share
 from cnnvit.records.formats import Attempt, Completion, DataRecord, ExportRecord
+from cnnvit.records.store import Store
 from cnnvit.records.timings import Occasion, setting
 from cnnvit.study.datasets import DataName
 from cnnvit.study.identity import Job
@@ -47,6 +49,7 @@ class Evidence:
     timings: list[Occasion]  # newest first
     notes: list[str]
     trials: dict[str, list[Trained]]  # by arch; empty without a search
+    store: Store  # where they were found, and where a baseline's runs would be
 
     @property
     def archs(self) -> list[str]:
@@ -87,8 +90,18 @@ class Evidence:
             trials=only(self.trials),
         )
 
+    @property
+    def sizes(self) -> pd.DataFrame:
+        """Each arch's `params` and `macs`."""
+        done = [runs[0].completion for runs in self.records.values()]
+        return pd.DataFrame([{"params": d.params, "macs": d.macs} for d in done], self.archs)
+
     def label(self, arch: object) -> str:
         return self.study.labels[str(arch)]
+
+    def by_model(self, column: Callable[[str], Any], index: Any = None) -> pd.DataFrame:
+        """A table with `column(arch)` under each model's label."""
+        return pd.DataFrame({self.label(arch): column(arch) for arch in self.archs}, index)
 
     def has(self, arch: str, variant: str) -> bool:
         return any(key[0] == variant for key in self.records[arch][0].scores)

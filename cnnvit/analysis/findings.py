@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,14 @@ from cnnvit import metrics
 from cnnvit.analysis.comparisons import Comparison, compare
 from cnnvit.analysis.evidence import Evidence
 from cnnvit.analysis.guessing import SPLITS, Answers, guessers, tries
-from cnnvit.analysis.intervals import Sample, per_image_sample, resampled_sample, seed_sample
+from cnnvit.analysis.intervals import (
+    Sample,
+    per_image_sample,
+    resampled_ece,
+    resampled_sample,
+    resamples,
+    seed_sample,
+)
 from cnnvit.analysis.results import TIMING_COLUMNS, results_table, timing_figures
 from cnnvit.analysis.selection import FIGURE, Choice, select
 from cnnvit.analysis.verdict import SAME_COST, Verdict, by_accuracy, by_score
@@ -21,22 +28,7 @@ from cnnvit.study.datasets import is_other_data
 from cnnvit.study.schema import EXPORTS, Selection
 from cnnvit.study.stages import scaled_variant
 
-RESAMPLES = 200
 MATCHED = 1.25  # the largest model over the smallest, up to which the published weights make sense
-
-
-@cache
-def _resamples(images: int) -> Array:
-    """(1 + resamples, images) weights that sum to 1: the images as they are, then resampled."""
-    drawn = np.random.default_rng(0).integers(images, size=(RESAMPLES, images))
-    counts = [np.ones(images), *(np.bincount(row, minlength=images) for row in drawn)]
-    return np.stack(counts) / images
-
-
-def _resampled_ece(confidence: Array, correct: Array) -> Array:
-    by_bin = np.zeros((len(correct), metrics.ECE_BINS))
-    by_bin[np.arange(len(correct)), metrics.width_bins(confidence)] = correct - confidence
-    return np.abs(_resamples(len(correct)) @ by_bin).sum(axis=1)
 
 
 @dataclass(frozen=True)
@@ -54,21 +46,23 @@ class Findings:
         keys = self.results[["metric", "condition", "variant", "split"]]
         rows = self.results[(keys == [metric, condition, variant, "test"]).all(axis=1)]
         table = rows.pivot(index="seed", columns="arch", values="value")[self.evidence.archs]
-        return table.loc[list(self.evidence.study.seeds)].rename(columns=self.evidence.label)
+        return (
+            table.loc[list(self.evidence.study.seeds)]
+            .rename(columns=self.evidence.label)
+            .rename_axis(columns="Model")
+        )
 
-    def _with(self, rule: Selection) -> Evidence:
-        study = self.evidence.study.model_copy(update={"selection": rule})
-        return replace(self.evidence, study=study)
+    def what_if(self, rule: Selection) -> "Findings":
+        """The same runs under another rule. Other weights and limits measure nothing anew."""
+        study = self.evidence.study
+        measured = {(r.split, r.runtime, r.hardware) for r in (rule, study.selection)}
+        evidence = replace(self.evidence, study=study.model_copy(update={"selection": rule}))
+        return Findings(evidence, self.as_published, self if len(measured) == 1 else None)
 
     def under(self, runtime: str, hardware: str) -> "Findings":
         """The same runs, with the choice made in another runtime or on other hardware."""
         changes = {"runtime": runtime, "hardware": hardware}
-        rule = self.evidence.study.selection.model_copy(update=changes)
-        return Findings(self._with(rule), self.as_published)
-
-    def what_if(self, rule: Selection) -> "Findings":
-        """The same measurements under other weights and limits."""
-        return replace(self, evidence=self._with(rule), whole=self)
+        return self.what_if(self.evidence.study.selection.model_copy(update=changes))
 
     @cached_property
     def tiers(self) -> dict[str, "Findings"]:
@@ -83,9 +77,7 @@ class Findings:
     @property
     def is_matched(self) -> bool:
         """Whether the models of each tier are near enough in size to be called one budget."""
-        sizes = (
-            self.figures.loc[a, ["params", "macs"]] for a in self.evidence.study.tiers.values()
-        )
+        sizes = (self.evidence.sizes.loc[archs] for archs in self.evidence.study.tiers.values())
         return all((own.max() <= MATCHED * own.min()).all() for own in sizes)
 
     @property
@@ -133,10 +125,12 @@ class Findings:
         labels = {split: evidence.labels[split, "clean"] for split in SPLITS}
         return guessers(answers, labels, evidence.study.selection.split)
 
-    def _balanced(self, arch: str, split: str = "test", variant: str = "base") -> Array:
-        """(seeds, images) scores whose mean is the balanced accuracy."""
-        correct = self.evidence.scores(arch, "correct", "clean", split, variant)
-        return correct * metrics.balancing(self.evidence.labels[split, "clean"])
+    def balanced(self, arch: str, split: str = "test", variant: str | None = None) -> Sample:
+        """Balanced accuracy, in the selection's runtime unless a variant is named."""
+        correct = self.evidence.scores(
+            arch, "correct", "clean", split, variant or self._variant(arch)
+        )
+        return per_image_sample(correct * metrics.balancing(self.evidence.labels[split, "clean"]))
 
     def _figures(self, arch: str) -> dict[str, Array]:
         """The selector's figures, each (seeds, 1 + resamples), on the same resampled images."""
@@ -147,7 +141,7 @@ class Findings:
         }
         if evidence.families(split) and (rule.weights.corruption or not exported):
             scores["corruption"] = evidence.corruption_scores(arch, split, variant)
-        figures = {name: cells @ _resamples(cells.shape[1]).T for name, cells in scores.items()}
+        figures = {name: cells @ resamples(cells.shape[1]).T for name, cells in scores.items()}
         judged = scaled_variant(variant) if self.is_scaled else variant
         figures["ece"] = self._ece(arch, split, judged)
         labels, classes = evidence.labels[split, "clean"], evidence.dataset.classes
@@ -168,7 +162,7 @@ class Findings:
             self.evidence.scores(arch, column, "clean", split, variant)
             for column in ("confidence", "correct")
         )
-        return np.stack(list(map(_resampled_ece, confidence.astype(np.float64), correct)))
+        return resampled_ece(confidence, correct)
 
     @cached_property
     def _selection_figures(self) -> dict[str, dict[str, Array]]:
@@ -195,8 +189,7 @@ class Findings:
     @cached_property
     def choice(self) -> Choice:
         """Who is eligible, and their weighted scores. Only `verdict` says whom to choose."""
-        barred = self.guessing | self.unavailable
-        return select(self.figures, self.evidence.study.selection, barred)
+        return select(self.figures, self.evidence.study.selection, self.guessing | self.unavailable)
 
     @property
     def costs(self) -> pd.DataFrame:
@@ -215,7 +208,7 @@ class Findings:
         tiers = [tier for tier in self.tiers.values() if tier.is_weighted]
         beaten = {a for tier in tiers for a in tier.evidence.archs if a != tier.verdict.arch}
         samples = {
-            arch: per_image_sample(self._balanced(arch, split, self._variant(arch)))
+            arch: self.balanced(arch, split)
             for arch in self.evidence.archs
             if arch not in choice.excluded and arch not in beaten
         }
@@ -244,7 +237,7 @@ class Findings:
         if measure == "corruption":
             return per_image_sample(self.evidence.corruption_scores(arch))
         if measure == "balanced":
-            return per_image_sample(self._balanced(arch))
+            return self.balanced(arch, variant="base")
         if measure in ("ece", "scaled_ece"):
             variant = "base" if measure == "ece" else scaled_variant("base")
             return resampled_sample(self._ece(arch, variant=variant))

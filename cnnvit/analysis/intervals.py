@@ -5,16 +5,18 @@ An adaptation of the Obuchowski-Rockette-Hillis method: docs/methods.md has the 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from cnnvit.metrics import Array
+from cnnvit.metrics import ECE_BINS, Array, width_bins
 
 ALPHA = 0.05
 POWER = 0.8
 MOST_SEEDS = 1000
+RESAMPLES = 200
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,21 @@ def per_image_sample(scores: ArrayLike) -> Sample:
 def resampled_sample(values: Array) -> Sample:
     """For a figure that is no mean, such as ECE: (seeds, 1 + resamples), the real value first."""
     return _sample(values[:, 0], values[:, 1:], 1)
+
+
+@cache
+def resamples(images: int) -> Array:
+    """(1 + resamples, images) weights that sum to 1: the images as they are, then resampled."""
+    drawn = np.random.default_rng(0).integers(images, size=(RESAMPLES, images))
+    counts = [np.ones(images), *(np.bincount(row, minlength=images) for row in drawn)]
+    return np.stack(counts) / images
+
+
+def resampled_ece(confidence: Array, correct: Array) -> Array:
+    """Two (seeds, images) arrays -> (seeds, 1 + resamples)."""
+    gaps = correct - confidence.astype(np.float64)
+    by_bin = gaps[..., None] * np.eye(ECE_BINS)[width_bins(confidence)]
+    return np.abs(resamples(correct.shape[1]) @ by_bin).sum(axis=-1)
 
 
 def seed_sample(per_seed: ArrayLike) -> Sample:
@@ -103,6 +120,10 @@ def difference_interval(a: ArrayLike, b: ArrayLike) -> Interval:
     """The 95% interval for mean(a) - mean(b), from two (seeds, images) arrays of per-image scores.
 
     Both cover the same images in the same order. Seeds are not paired, and their counts may differ.
+
+    >>> interval = cnnvit.difference_interval([[1, 1, 1, 0], [1, 1, 1, 1]], [[1, 0, 0, 0]])
+    >>> interval.estimate, interval.low < 0 < interval.high
+    (0.625, True)
     """
     return difference(per_image_sample(a), per_image_sample(b))
 

@@ -10,6 +10,7 @@ from cnnvit.analysis.evidence import Evidence
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 from cnnvit.records.formats import TimingRecord
+from cnnvit.study.arguments import checked
 
 COLUMNS = ["arch", "dataset", "seed", "variant", "split", "condition", "metric", "value"]
 TEXT_COLUMNS = [column for column in COLUMNS if column not in ("seed", "value")]
@@ -79,8 +80,13 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     safe.to_csv(path, index=False, float_format="%.10g", lineterminator="\n")
 
 
+@checked
 def load_results(study: str | Path) -> pd.DataFrame:
-    """results.csv of the study's newest report, local or published; or of a report's folder."""
+    """results.csv of the study's newest report, local or published; or of a report's folder.
+
+    >>> list(cnnvit.load_results("paper"))
+    ['arch', 'dataset', 'seed', 'variant', 'split', 'condition', 'metric', 'value']
+    """
     name = Path(study).stem if str(study).endswith((".yaml", ".yml")) else str(study)
     folders = [places.local_report(name), *(root / "reports" / name for root in places.roots())]
     files = [folder / "results.csv" for folder in (*folders, places.in_project(study))]

@@ -9,19 +9,7 @@ from cnnvit import metrics
 from cnnvit.analysis.evidence import Evidence
 from cnnvit.analysis.intervals import Interval, difference_interval
 from cnnvit.metrics import Array
-from cnnvit.study.stages import SEVERITIES, family_condition, sigma_condition
-
-
-def sweep(evidence: Evidence, over_seeds: str = "mean") -> pd.DataFrame:
-    """The seeds' mean, min or max top-1: a row for each σ, a column for each arch."""
-    sigmas = sorted(evidence.study.evaluation.sweep)
-    means = {
-        arch: pd.DataFrame(
-            {s: evidence.scores(arch, condition=sigma_condition(s)).mean(axis=1) for s in sigmas}
-        ).agg(over_seeds)
-        for arch in evidence.archs
-    }
-    return pd.DataFrame(means).round(12)  # so that equal counts give equal means
+from cnnvit.study.stages import SEVERITIES, family_condition
 
 
 def crossings(curves: pd.DataFrame) -> list[tuple[float, str, str]]:
@@ -56,9 +44,19 @@ def class_accuracy(evidence: Evidence, arch: str, condition: str) -> Array:
     return np.stack([metrics.class_accuracy(labels, correct, classes) for correct in runs])
 
 
-def group_accuracy(evidence: Evidence, arch: str, condition: str) -> pd.Series:
+def by_class(evidence: Evidence, condition: str) -> pd.DataFrame:
+    """Mean test top-1 (%): a row for each class, a column for each label."""
+    classes = pd.Index(evidence.data.classes, name="Class")
+    return evidence.by_model(
+        lambda a: 100 * class_accuracy(evidence, a, condition).mean(0), classes
+    )
+
+
+def group_accuracy(evidence: Evidence, condition: str, arch: str) -> pd.Series:
     """Top-1 of the fine class, among each coarse group's test images."""
-    groups = np.array(evidence.data.groups)[evidence.labels["test", condition]]
+    groups = np.char.replace(evidence.data.groups or (), "_", " ")[
+        evidence.labels["test", condition]
+    ]
     return pd.Series(evidence.scores(arch, condition=condition).mean(axis=0)).groupby(groups).mean()
 
 

@@ -9,10 +9,7 @@ import nbformat
 import pandas as pd
 
 from cnnvit import places
-from cnnvit.analysis.collect import collect
-from cnnvit.analysis.findings import Findings
-from cnnvit.analysis.results import results_table, timing_table, write_csv
-from cnnvit.analysis.story import untrue
+from cnnvit.analysis.results import timing_table, write_csv
 from cnnvit.errors import Refusal, writing
 from cnnvit.lock import locked
 from cnnvit.pipeline.execute import Execution, executing
@@ -20,13 +17,16 @@ from cnnvit.records.copies import copy_record, holds
 from cnnvit.records.files import write_atomic
 from cnnvit.records.store import Store
 from cnnvit.records.verify import verify
-from cnnvit.report.page import answer_text, render_page
+from cnnvit.report.page import render_page
+from cnnvit.report.report import load_report
 from cnnvit.study.datasets import DataName, is_other_data
 from cnnvit.study.schema import Study
 
 NOTEBOOKS = ("aggregate", "robustness", "gallery", "select")
 UNPUBLISHED = ("gallery",)  # it shows the data set's own images
 ESSAY = "essay"  # a page of its own, for a study that bears it out
+NOT_BORNE_OUT = "The essay says that"  # how its refusal of any other study starts
+BULKY = (".pdf", ".ipynb")  # left out of a published report, to save room in the repository
 
 
 def check_publishable(study: Study, datasets: list[DataName]) -> None:
@@ -52,22 +52,29 @@ def write_report(study: Study, store: Store, out: str | None, publish: bool) -> 
                 _publish_records(study, store, target / "records")
         shutil.rmtree(staged, ignore_errors=True)
         names = [name for name in NOTEBOOKS if not (publish and name in UNPUBLISHED)]
-        notebooks = _execute(names, study, store, staged)
+        answer, notebooks = _execute(names, study, store, staged)
         if essay := notebooks.pop(ESSAY, None):
             page = render_page(study, [essay], ("report.html", "The full report"))
             (staged / f"{ESSAY}.html").write_bytes(page.encode())
         link = (f"{ESSAY}.html", "The short story") if essay else None
         (staged / "report.html").write_bytes(render_page(study, notebooks.values(), link).encode())
-        _deliver(staged, target, tidy=not out)  # in a folder that the user named, nothing goes
-    return answer_text(notebooks["aggregate"]), target / "report.html"
+        left_out = (".log", *(BULKY if publish else ()))
+        _deliver(staged, target, left_out, tidy=not out)  # nothing goes from a folder of the user's
+    return answer, target / "report.html"
 
 
-def _deliver(staged: Path, target: Path, tidy: bool) -> None:
-    made = [f.relative_to(staged) for f in staged.rglob("*") if f.is_file() and f.suffix != ".log"]
+def _deliver(staged: Path, target: Path, left_out: tuple[str, ...], tidy: bool) -> None:
+    files = (file for file in staged.rglob("*") if file.is_file() and file.suffix not in left_out)
+    made = [file.relative_to(staged) for file in files]
     for name in made:
         write_atomic(target / name, (staged / name).read_bytes())
-    optional = ("figures/*", "tables/*", f"{ESSAY}.html", f"{ESSAY}.ipynb") if tidy else ()
-    for old in [file for pattern in optional for file in target.glob(pattern)]:
+    optional = [
+        "figures/*",
+        "tables/*",
+        f"{ESSAY}.html",
+        *(f"{n}.ipynb" for n in (*NOTEBOOKS, ESSAY)),
+    ]
+    for old in [file for pattern in optional for file in target.glob(pattern) if tidy]:
         if old.is_file() and old.relative_to(target) not in made:
             old.unlink()
     shutil.rmtree(staged)
@@ -94,7 +101,8 @@ def _publish_records(study: Study, store: Store, folder: Path) -> None:
 
 def _execute(
     names: list[str], study: Study, store: Store, staged: Path
-) -> dict[str, nbformat.NotebookNode]:
+) -> tuple[str, dict[str, nbformat.NotebookNode]]:
+    """The answer, and the executed notebooks by name."""
     parameters = {"study": str(study.path), "runs": str(store.folder), "out": str(staged)}
     with ExitStack() as stack:
 
@@ -103,14 +111,20 @@ def _execute(
             return stack.enter_context(executing(name, output, parameters | changed))
 
         started = {name: start(name) for name in names}
-        evidence = collect(study, store)
-        if not any(untrue(Findings(each)) for each in evidence):
+        if study.budget and len(study.models) == 2:  # or there is no such story to tell
             started[ESSAY] = start(ESSAY, out=None)  # its figures are the report's
-        for name, table in (("results", results_table), ("timing", timing_table)):
-            write_csv(pd.concat(map(table, evidence)), staged / f"{name}.csv")
-        for execution in started.values():
-            execution.check()
-    return {name: _without_paths(each.output, study) for name, each in started.items()}
+        report = load_report(study, store.folder)
+        timings = (timing_table(findings.evidence) for findings in report.findings)
+        write_csv(report.results, staged / "results.csv")
+        write_csv(pd.concat(timings), staged / "timing.csv")
+        for name, execution in list(started.items()):
+            if (reason := execution.failure()) and reason.startswith(NOT_BORNE_OUT):
+                started.pop(name).output.unlink()
+            elif reason:
+                raise Refusal(reason)
+    return str(report.answer), {
+        n: _without_paths(each.output, study) for n, each in started.items()
+    }
 
 
 def _without_paths(path: Path, study: Study) -> nbformat.NotebookNode:

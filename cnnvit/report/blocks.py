@@ -3,22 +3,25 @@
 All text here is plain text. It is escaped on the way out, so a user's names stay names.
 """
 
-import io
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from html import escape
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import pandas as pd
-from matplotlib.figure import Figure
-from PIL import Image
-from tabulate import tabulate
+from IPython.display import display
+from pandas.api.types import is_float_dtype
+from pandas.io.formats.style import Styler
 
 from cnnvit.analysis.results import write_csv
+from cnnvit.errors import writing
+from cnnvit.report.style import Figure, theme
 
-DPI = 150
 NO_MATH = "tex2jax_ignore mathjax_ignore"  # or JupyterLab would typeset what lies between two $
+# pandas' own escaping knows none of the last three lines.
 LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
@@ -26,7 +29,14 @@ LATEX = {
     **{"[": "{[}", "*": "{*}"},  # at the start of a row they would be options of the \\ before it
     **{"σ": r"$\sigma$", "×": r"$\times$", "−": "$-$", "–": "--"},
 }
-Bundle = dict[str, Any]  # one notebook output, by MIME type
+# How the numbers in these columns are written, in whichever table.
+FORMATS = {
+    **dict.fromkeys(["Parameters", "MACs", "Images a second", "Memory (MiB)"], ",.0f"),
+    **dict.fromkeys(["TFLOPs", "Training TFLOPs", "Search TFLOPs"], ",.1f"),
+    **dict.fromkeys(["Seconds", "Training seconds"], ",.1f"),
+    **dict.fromkeys(["p50 (ms)", "p95 (ms)", "Median latency (ms)", "p95 latency (ms)"], ".3f"),
+    **{"Gap": "+.4f", "Holm p": ".2g", "Seeds to settle": ".0f"},
+}
 
 
 @dataclass(frozen=True)
@@ -34,111 +44,146 @@ class Prose:
     text: str
     kind: Literal["plain", "answer", "note", "item", "heading", "question", "caption"] = "plain"
 
-    def outputs(self, out: Path | None, suffix: str) -> list[Bundle]:
+    def __repr__(self) -> str:
+        return self.text
+
+    def _repr_html_(self) -> str:
         if self.kind == "question":  # the page lists it in its contents
-            return [{"text/plain": self.text, "text/html": f"<h2>{escape(self.text)}</h2>"}]
+            return f"<h2>{escape(self.text)}</h2>"
         tag = "h3" if self.kind == "heading" else "p"
-        html = f'<{tag} class="{self.kind} {NO_MATH}">{escape(self.text)}</{tag}>'
-        return [{"text/plain": self.text, "text/html": html}]
+        return f'<{tag} class="{self.kind} {NO_MATH}">{escape(self.text)}</{tag}>'
 
 
 @dataclass(frozen=True)
 class Table:
-    """`formats` has a format specification for each column of numbers."""
+    """Floats are written as `formats` or FORMATS says for their column, or else as `floats`."""
 
     name: str
     caption: str
-    data: pd.DataFrame
+    frame: pd.DataFrame
+    floats: str = ".2f"
     formats: dict[str, str] = field(default_factory=dict)
     most_rows: int | None = None  # that are shown; the CSV file has them all
+    dataset: str | None = None  # in a study of several
 
     @property
-    def rows(self) -> list[list[str]]:
-        """The header, then the body, as shown."""
-        specs = [self.formats.get(column, "") for column in self.data]
-        shown = self.data.iloc[: self.most_rows]
-        body = [list(map(_cell, row, specs)) for row in shown.itertuples(index=False)]
-        return [list(self.data), *body]
+    def data(self) -> pd.DataFrame:
+        """A copy, with a named index as its first column."""
+        return self.frame.reset_index(drop=not any(self.frame.index.names)).rename_axis(
+            columns=None
+        )
 
     @property
     def _sides(self) -> list[str]:
-        return ["right" if column in self.formats else "left" for column in self.data]
+        numbers = self.data.select_dtypes("number")
+        return ["right" if column in numbers else "left" for column in self.data]
 
-    def markdown(self) -> str:
-        header, *body = (list(map(markdown_text, row)) for row in self.rows)
-        sides = self._sides if body else None
-        return tabulate(body, header, "pipe", colalign=sides, disable_numparse=True) + "\n"
+    def _written(self, escaped: Callable[[str], str]) -> pd.DataFrame:
+        def write(column: pd.Series) -> pd.Series:
+            spec = (FORMATS | self.formats).get(column.name, self.floats * is_float_dtype(column))
+            number = lambda value: format(value, spec).replace("-", "−")  # noqa: E731
+            return column.astype(object).map(number if spec else str, na_action="ignore")
 
-    def latex(self) -> str:
-        """Needs the booktabs package."""
-        header, *body = (
-            " & ".join(cell.translate(str.maketrans(LATEX)) for cell in row) + r" \\"
-            for row in self.rows
+        cells = self.data.iloc[: self.most_rows].apply(write).astype(object).fillna("–")
+        return cells.map(escaped).rename(columns=escaped)
+
+    def __repr__(self) -> str:
+        """In Markdown."""
+        sides = self._sides if len(self.frame) else None
+        cells = self._written(markdown_text)
+        return cells.to_markdown(index=False, colalign=sides, disable_numparse=True) + "\n"
+
+    def _repr_html_(self) -> str:
+        # Tables that are aligned alike share an id, and so their styles.
+        table = Styler(
+            self._written(escape), uuid="".join(s[0] for s in self._sides), cell_ids=False
         )
-        begin = rf"\begin{{tabular}}{{{''.join(side[0] for side in self._sides)}}}"
-        lines = [begin, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
-        return "\n".join(lines) + "\n"
-
-    def outputs(self, out: Path | None, suffix: str) -> list[Bundle]:
-        if out:
-            stem = _place(out / "tables", self.name + suffix)
-            write_csv(self.data, Path(f"{stem}.csv"))
-            Path(f"{stem}.md").write_bytes(self.markdown().encode())
-            Path(f"{stem}.tex").write_bytes(self.latex().encode())
-        header, *body = (
-            "".join(
-                f'<{tag} style="text-align:{side}">{escape(cell)}</{tag}>'
-                for cell, side in zip(row, self._sides, strict=True)
-            )
-            for row, tag in zip(self.rows, ["th", *["td"] * len(self.data)], strict=False)
+        table.set_table_styles(
+            [
+                {"selector": f".col{n}", "props": f"text-align: {s}"}
+                for n, s in enumerate(self._sides)
+            ]
         )
-        lines = "".join(f"<tr>{row}</tr>\n" for row in body)
-        table = f"<table><thead><tr>{header}</tr></thead>\n<tbody>{lines}</tbody></table>"
-        html = f'<div class="table {NO_MATH}">{table}</div>'
-        caption = Prose(self.caption, "caption").outputs(out, suffix)
-        return [{"text/plain": self.markdown(), "text/html": html}, *caption]
+        return f'<div class="table {NO_MATH}">{table.hide().to_html()}</div>'
+
+    def save(self, folder: Path, stem: str) -> None:
+        """The LaTeX needs the booktabs package."""
+        (folder := folder / "tables").mkdir(parents=True, exist_ok=True)
+        cells = self._written(lambda text: text.translate(str.maketrans(LATEX))).style.hide()
+        latex = cells.to_latex(hrules=True, column_format="".join(s[0] for s in self._sides))
+        write_csv(self.data, folder / f"{stem}.csv")
+        (folder / f"{stem}.md").write_bytes(repr(self).encode())
+        (folder / f"{stem}.tex").write_bytes(latex.encode())
 
 
 @dataclass(frozen=True)
 class Plot:
+    """A figure that is drawn only when it is asked for."""
+
     name: str
     caption: str
-    figure: Figure
+    draw: Callable[[], Figure]
+    dataset: str | None = None  # in a study of several
 
-    def png(self) -> bytes:
-        """With a palette, which makes the file a third of the size."""
-        drawn, small = io.BytesIO(), io.BytesIO()
-        self.figure.savefig(drawn, format="png", dpi=DPI, pil_kwargs={"compress_level": 0})
-        picture = Image.open(drawn).convert("RGB")
-        if not any(axis.images for axis in self.figure.axes):
-            picture = picture.quantize(256, Image.Quantize.FASTOCTREE)
-        picture.save(small, format="png", optimize=True)
-        return small.getvalue()
+    def new_figure(self) -> Figure:
+        with theme():
+            figure = self.draw()
+        figure.set_label(self.name)
+        return figure
 
-    def outputs(self, out: Path | None, suffix: str) -> list[Bundle]:
-        png = self.png()
-        if out:
-            stem = _place(out / "figures", self.name + suffix)
-            Path(f"{stem}.png").write_bytes(png)
-            self.figure.set_layout_engine("none")  # the PNG has settled it
-            self.figure.savefig(f"{stem}.pdf", metadata={"CreationDate": None})
-        caption = Prose(self.caption, "caption").outputs(out, suffix)
-        return [{"text/plain": f"Figure: {self.name}", "image/png": png}, *caption]
+    figure = cached_property(new_figure)
+
+    @cached_property
+    def _png(self) -> tuple[bytes, dict[str, int]]:
+        return self.figure._repr_png_()
+
+    def __repr__(self) -> str:
+        return f"Figure: {self.name}"
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        return self._png
+
+    def save(self, folder: Path, stem: str) -> None:
+        (folder := folder / "figures").mkdir(parents=True, exist_ok=True)
+        (folder / f"{stem}.png").write_bytes(self._png[0])
+        self.figure.set_layout_engine("none")  # the PNG has settled it
+        self.figure.savefig(folder / f"{stem}.pdf", metadata={"CreationDate": None})
 
 
 Block = Prose | Table | Plot
 
 
+@dataclass(frozen=True)
+class Section:
+    """Sentences, tables and figures that show themselves in a notebook. `str` gives the first."""
+
+    blocks: list[Block]
+
+    def __repr__(self) -> str:
+        return "\n".join(block.text for block in self.blocks if isinstance(block, Prose))
+
+    def _ipython_display_(self) -> None:
+        """What is printed here is for the notebook's reader, and stays off the page."""
+        if not self.blocks:
+            print("This does not apply to the study.")
+        for block in self.blocks:
+            if isinstance(block, Prose):
+                display(block)
+                continue
+            display(block, Prose(block.caption, "caption"))
+            on = f".on({block.dataset!r})" if block.dataset else ""
+            ask = (
+                f"tables[{block.name!r}]" if isinstance(block, Table) else f"figure({block.name!r})"
+            )
+            print(f"In a cell of your own: report{on}.{ask}")
+
+    def save(self, folder: Path) -> None:
+        with writing(folder):
+            for block in self.blocks:
+                if not isinstance(block, Prose):
+                    suffix = re.sub(r"[^\w-]+", "-", f"-{block.dataset}") if block.dataset else ""
+                    block.save(folder, block.name + suffix)
+
+
 def markdown_text(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", " ".join(text.split()))
-
-
-def _cell(value: Any, spec: str) -> str:
-    if pd.isna(value):
-        return "–"
-    return format(value, spec).replace("-", "−") if spec else str(value)
-
-
-def _place(folder: Path, name: str) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder / name

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from cnnvit import metrics
-from cnnvit.analysis.calibration import threshold_for
+from cnnvit.analysis.calibration import answering
 from cnnvit.analysis.evidence import Evidence, Record
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.results import summarise
@@ -87,27 +87,25 @@ def _accuracy(evidence: Evidence, record: Record, runtime: str) -> str:
             f"Top-1 under noise of σ = {sigma:g}": f"{noisy:.2%}",
             "Calibration error (ECE), with the temperature": f"{figures['ece']:.4f}",
         }
-    return Table("", "", pd.DataFrame(table).rename_axis("Measure").reset_index()).markdown()
+    return str(Table("", "", pd.DataFrame(table).rename_axis("Measure")))
 
 
 def _threshold(evidence: Evidence, record: Record, runtime: str) -> str:
-    target, variant = evidence.study.evaluation.target_accuracy, scaled_variant(runtime)
-    held, test = (record.scores[variant, split, "clean"] for split in ("validation", "test"))
-    least = threshold_for(held["confidence"], held["correct"], target)
-    if least is None or not (answered := test["confidence"] >= least).any():
+    target = evidence.study.evaluation.target_accuracy
+    least, answered, right = answering(record, scaled_variant(runtime), target)
+    if not answered:
         return f"No confidence threshold gives {target:.0%} accuracy."
     return (
         f"A confidence of at least {least:.3f} was chosen on validation images for {target:.0%} "
-        f"accuracy. It answers {answered.mean():.1%} of the test images, "
-        f"{test['correct'][answered].mean():.1%} of them rightly."
+        f"accuracy. It answers {answered:.1%} of the test images, {right:.1%} of them rightly."
     )
 
 
 def _speed(evidence: Evidence, record: Record, runtime: str) -> list[str]:
     place = evidence.study.seeds.index(record.job.seed)
     timings = [o[record.job.arch][place] for o in evidence.timings if record.job.arch in o]
-    formats = {"Threads": "d", "p50 (ms)": ".3f", "p95 (ms)": ".3f"}
-    formats |= {f"Images a second, batch {BATCH}": ",.0f", "Peak memory (MiB)": ",.0f"}
+    header = ["Hardware", "Threads", "p50 (ms)", "p95 (ms)"]
+    header += [f"Images a second, batch {BATCH}", "Peak memory (MiB)"]
     rows = [
         [
             *(str(t.hardware), t.settings.threads, *np.percentile(t.samples_ms, [50, 95])),
@@ -116,5 +114,5 @@ def _speed(evidence: Evidence, record: Record, runtime: str) -> list[str]:
         for t in timings
         if t.runtime == runtime
     ]
-    table = Table("", "", pd.DataFrame(rows, columns=["Hardware", *formats]), formats)
-    return [table.markdown()] if rows else []
+    table = pd.DataFrame(rows, columns=header).astype(dict.fromkeys(header[2:], float))
+    return [str(Table("", "", table, ",.0f"))] if rows else []

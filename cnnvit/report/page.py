@@ -11,7 +11,7 @@ from nbformat import NotebookNode
 
 from cnnvit.study.schema import Study
 
-HIDDEN_TAG, ANSWER_TAG = "not-in-report", "answer"
+HIDDEN_TAG = "not-in-report"
 
 
 def render_page(
@@ -39,15 +39,10 @@ def _parts(notebook: NotebookNode) -> Iterator[str]:
             continue
         if cell.cell_type == "markdown":
             yield MarkdownIt().render(cell.source)
-        for data in (output.get("data", {}) for output in cell.get("outputs", ())):
-            if "image/png" in data:
+        for output in cell.get("outputs", ()):
+            if "image/png" in (data := output.get("data", {})):
                 source = f"data:image/png;base64,{data['image/png'].strip()}"
-                yield f'<img alt="{escape(data["text/plain"])}" src="{source}">'
+                width = output.metadata.get("image/png", {}).get("width", "100%")
+                yield f'<img alt="{escape(data["text/plain"])}" width="{width}" src="{source}">'
             elif "text/html" in data:
                 yield data["text/html"]
-
-
-def answer_text(notebook: NotebookNode) -> str:
-    cells = [cell for cell in notebook.cells if ANSWER_TAG in cell.metadata.get("tags", ())]
-    shown = [output["data"] for cell in cells for output in cell.outputs if "data" in output]
-    return "\n".join(data["text/plain"] for data in shown)

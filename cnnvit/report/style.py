@@ -1,5 +1,6 @@
-"""What all figures share: type, grid, and one colour and marker for each model."""
+"""What all figures share: type, grid, one colour and marker for each model, and their display."""
 
+import io
 import math
 import textwrap
 from collections.abc import Iterable
@@ -7,12 +8,13 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import matplotlib as mpl
-import seaborn as sns
+import matplotlib.figure
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from PIL import Image
 
 WIDTH_INCHES = 8.0
+WIDTH_PIXELS = 1200
 # Okabe and Ito's colour-blind-safe set without its yellow, then five of Paul Tol's.
 COLOURS = (
     *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"),
@@ -25,6 +27,7 @@ GREY = "#666666"
 def theme() -> AbstractContextManager[Any]:
     """Figures are made and saved inside this; nothing outside it is changed."""
     own: dict[Any, Any] = {
+        "font.family": "sans-serif",
         "font.sans-serif": ["DejaVu Sans"],  # matplotlib ships it, so layouts match everywhere
         "font.size": 9,
         "axes.titlesize": 9.5,
@@ -34,6 +37,7 @@ def theme() -> AbstractContextManager[Any]:
         "legend.fontsize": 8.5,
         "legend.frameon": False,
         "axes.grid": True,
+        "axes.axisbelow": True,
         "grid.color": "#E8E8E8",
         "axes.spines.top": False,
         "axes.spines.right": False,
@@ -42,7 +46,31 @@ def theme() -> AbstractContextManager[Any]:
         "text.parse_math": False,  # a class may be named $x$
         "pdf.fonttype": 42,
     }
-    return mpl.rc_context({**sns.axes_style("ticks"), **own})
+    return mpl.rc_context(own)
+
+
+class Figure(matplotlib.figure.Figure):
+    """A Matplotlib Figure that shows itself in a notebook, where pyplot need not be imported."""
+
+    def savefig(self, *args: Any, **keywords: Any) -> None:
+        with theme():
+            super().savefig(*args, **keywords)
+
+    def png(self) -> bytes:
+        """With a palette, which makes the file a third of the size."""
+        drawn, small, dpi = io.BytesIO(), io.BytesIO(), WIDTH_PIXELS / self.get_figwidth()
+        self.savefig(drawn, format="png", dpi=dpi, pil_kwargs={"compress_level": 0})
+        picture = Image.open(drawn).convert("RGB")
+        if not any(axis.images for axis in self.axes):
+            picture = picture.quantize(256, Image.Quantize.FASTOCTREE)
+        picture.save(small, format="png", optimize=True)
+        return small.getvalue()
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        return self.png(), {"width": round(100 * self.get_figwidth())}
+
+    def __repr__(self) -> str:
+        return f"<Figure: {self.get_label()}>" if self.get_label() else super().__repr__()
 
 
 def looks(labels: Iterable[str]) -> dict[str, dict[str, Any]]:
@@ -65,12 +93,12 @@ def panels(count: int, height: float, columns: int = 3, **shared: Any) -> tuple[
     return figure, axes[:count]
 
 
-def legend(figure: Figure, entries: dict[str, dict[str, Any]]) -> None:
+def legend(figure: Figure, entries: dict[str, dict[str, Any]], **shared: Any) -> None:
     """Below the panels, so that it covers no data however many models there are."""
     labels = [short(label) for label in entries]
     columns = max(1, min(len(labels), 115 // (max(map(len, labels)) + 8)))
     figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(labels) / columns))
-    handles = [Line2D([], [], **look) for look in entries.values()]
+    handles = [Line2D([], [], **look, **shared) for look in entries.values()]
     # Given afterwards, because matplotlib hides a label that starts with an underscore.
     made = figure.legend(handles, ["x"] * len(labels), loc="outside lower center", ncols=columns)
     for text, label in zip(made.get_texts(), labels, strict=True):

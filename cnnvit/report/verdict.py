@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from cnnvit.analysis.comparisons import Comparison
+from cnnvit.analysis.comparisons import MEASURES, Comparison
 from cnnvit.analysis.findings import MATCHED, Findings
 from cnnvit.analysis.intervals import ALPHA
 from cnnvit.errors import counted
 from cnnvit.records.timings import noise, setting
 from cnnvit.report.blocks import Prose
-from cnnvit.report.words import CRITERIA, MEASURES, RUNTIMES, listing, where
+from cnnvit.report.words import CRITERIA, RUNTIMES, listing, where
 
 BALANCED = MEASURES["balanced"]
 COSTS = {
@@ -80,6 +80,9 @@ def _sentences(findings: Findings) -> Iterator[str]:
         among = verdict.certainty == "alone" and len(verdict.excluded) + 1 < len(evidence.archs)
         after = ", as no other tier has an eligible model" if among else how.get(verdict.certainty)
         yield f"Choose {label(verdict.arch)}{after or ''}."
+    if verdict.certainty == "clear":
+        luck = "luck" if len(evidence.study.seeds) > 1 else "the luck of the images"
+        yield f"Its lead is too large to be {luck}."
     if verdict.comparisons:
         yield from _scores(findings) if verdict.measure == "score" else _accuracies(findings)
     if not findings.tiers:  # or each tier says its own
@@ -106,10 +109,11 @@ def _tie_break(findings: Findings) -> str:
 def _scores(findings: Findings) -> Iterator[str]:
     choice, first = findings.choice, findings.verdict.comparisons[0]
     label, runtime = findings.evidence.label, findings.evidence.study.selection.runtime
+    weighed = listing([CRITERIA[criterion] for criterion in choice.weights] or ["nothing"])
     yield (
-        f"Under the study's weights, in {RUNTIMES[runtime]}, {label(first.leader)} scores "
-        f"{first.means[0]:.4f} and {label(first.rival)} {first.means[1]:.4f}, a "
-        f"margin of {MEASURES['score'].gap(first.interval)}."
+        f"Weighing {weighed}{f' in {RUNTIMES[runtime]}' * (runtime != 'eager')}, "
+        f"{label(first.leader)} scores {first.means[0]:.4f} and {label(first.rival)} "
+        f"{first.means[1]:.4f}, a margin of {MEASURES['score'].gap(first.interval)}."
     )
     if tied := [c for c in findings.verdict.comparisons if c.is_tie]:
         yield why_tied(tied[0])

@@ -1,10 +1,9 @@
 """Learning curves."""
 
 import pandas as pd
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from cnnvit.report.style import legend, looks, panels
+from cnnvit.report.style import Figure, legend, looks, panels
 
 CURVES = {
     "train_loss": ("Training loss", 1),

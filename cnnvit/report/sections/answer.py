@@ -1,29 +1,74 @@
-"""The answer, in a few sentences."""
+"""The first screen: which model, how sure and why, with one picture. Then each measure's leader."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from cnnvit.analysis.comparisons import Comparison
+import numpy as np
+import pandas as pd
+
+from cnnvit.analysis.comparisons import LOWER_IS_BETTER, MEASURES, Comparison
 from cnnvit.analysis.findings import Findings
+from cnnvit.analysis.intervals import mean_interval
 from cnnvit.analysis.robustness import adaptation_gains
+from cnnvit.analysis.selection import FIGURE
 from cnnvit.errors import counted
-from cnnvit.records.timings import setting
-from cnnvit.report.blocks import Block, Prose
-from cnnvit.report.verdict import cautions, stated, why_tied
-from cnnvit.report.words import MEASURES, against_guessing, listing, where
+from cnnvit.records.timings import noise, setting
+from cnnvit.report.blocks import Block, Plot, Prose
+from cnnvit.report.figures.rows import answer_bars
+from cnnvit.report.style import GREY, looks, short
+from cnnvit.report.verdict import cautions, in_short, stated, why_tied
+from cnnvit.report.words import CRITERIA, against_guessing, listing, where
 from cnnvit.study.datasets import TITLES, is_other_data
+from cnnvit.study.schema import Study
 
-HEADLINES = ("clean", "balanced", "noise", "corruption", "ece", "scaled_ece", "latency_ms")
+# The measures that get a sentence each, and where their leader "does better".
+HEADLINES = {
+    "clean": "on clean images",
+    "balanced": "when every class counts alike",
+    "noise": "under noise",
+    "corruption": "under corruptions such as blur",
+    "ece": "in calibration",
+    "scaled_ece": "in calibration",
+    "latency_ms": "in speed",
+}
+READINGS = {
+    "calibration": "ECE {:.3f} against {:.3f}",
+    "latency": "{:.3g} against {:.3g} ms",
+    "params": "{:,.0f} against {:,.0f}",
+}
+
+
+def notes(study: Study) -> list[Prose]:
+    """The first is a caution, which comes before the answer. The others can wait."""
+    paragraphs = (study.note or "").split("\n\n")
+    return [Prose(" ".join(text.split()), "note") for text in paragraphs if text.strip()]
+
+
+def overall(every: list[Findings]) -> Iterator[Block]:
+    """For a study of several data sets, before each one's own answer."""
+    choices: dict[str, list[str]] = {}
+    for findings in every:
+        choices.setdefault(in_short(findings), []).append(findings.evidence.dataset.name)
+    if len(every) > 1:
+        told = "; ".join(f"on {listing(names)} it is {name}" for name, names in choices.items())
+        same = f"The choice is the same on every data set: {in_short(every[0])}."
+        yield Prose(f"The choice depends on the data: {told}." if len(choices) > 1 else same)
 
 
 def answer(findings: Findings) -> Iterator[Block]:
     evidence = findings.evidence
     study, name = evidence.study, evidence.dataset.name
-    if study.note:
-        yield Prose(study.note, "note")
     if name not in study.data and is_other_data(study, [evidence.dataset]):
         yield Prose(f"Run on {name}, in place of the study's own {listing(study.data)}.", "note")
-    yield from stated(findings)
+    verdict, *within_tiers = stated(findings)
+    yield verdict
+    if findings.verdict.arch:
+        yield Prose(" ".join(_what_to_expect(findings, findings.verdict.arch)))
     yield from cautions(findings)
+    scored = findings.verdict.measure == "score" and findings.verdict.comparisons
+    yield _margin(findings) if scored else _accuracies(findings)
+    yield from within_tiers
+
     epochs = f"{'at most ' * bool(study.recipe.patience)}{counted(study.recipe.epochs, 'epoch')}"
     yield Prose(
         f"On {TITLES.get(name, name)}, after {epochs}, over "
@@ -48,19 +93,75 @@ def answer(findings: Findings) -> Iterator[Block]:
             )
 
 
+def _what_to_expect(findings: Findings, chosen: str) -> Iterator[str]:
+    """Its accuracy, and wherever another model is shown to beat it."""
+    evidence, label = findings.evidence, findings.evidence.label
+    yield f"{label(chosen)} gets {evidence.scores(chosen).mean():.1%} of the test images right."
+    better: dict[str, list[str]] = {}
+    for found in findings.comparisons:
+        doubted = found.is_tie or (found.measure == "latency_ms" and noise(evidence.timed))
+        eligible = found.leader not in findings.choice.excluded
+        if found.measure in HEADLINES and found.rival == chosen and eligible and not doubted:
+            better.setdefault(label(found.leader), []).append(HEADLINES[found.measure])
+    if better:
+        yield f"But {'; '.join(f'{n} does better {listing(how)}' for n, how in better.items())}."
+
+
+def _margin(findings: Findings) -> Plot:
+    """Why the score chooses as it does, and how sure the sum is."""
+    evidence, closest = findings.evidence, findings.verdict.comparisons[0]
+    pair, parts = [closest.leader, closest.rival], findings.choice.components
+    leader, rival = (short(evidence.label(arch)) for arch in pair)
+    colours = [looks(evidence.archs)[arch]["color"] for arch in pair]
+    rows = {}
+    for criterion, part in (parts.loc[pair[0]] - parts.loc[pair[1]]).items():
+        own = findings.figures.loc[pair, FIGURE[criterion]]
+        readings = READINGS.get(criterion, "{:.1%} against {:.1%}").format(*own)
+        rows[f"{CRITERIA[criterion].capitalize()}\n{readings}"] = {
+            "Value": part,
+            "Colour": colours[int(part < 0)],
+        }
+    rows["Together"] = {**MEASURES["score"].columns(closest.interval, "Value"), "Colour": GREY}
+    caption = (
+        f"What each criterion adds to the score of {leader} over {rival}, on "
+        f"{evidence.study.selection.split} images. The black line is the 95% interval of their sum."
+    )
+    table, unit = (
+        pd.DataFrame.from_dict(rows, orient="index"),
+        "Score gained (right) or lost (left)",
+    )
+    return Plot("answer", caption, lambda: answer_bars(table, f"{leader} against {rival}", unit))
+
+
+def _accuracies(findings: Findings) -> Plot:
+    evidence, verdict, measure = findings.evidence, findings.verdict, MEASURES["balanced"]
+    split, rows = evidence.study.selection.split, {}
+    standing = {**dict.fromkeys(verdict.excluded, " (excluded)"), verdict.arch: " (chosen)"}
+    for arch, look in looks(evidence.archs).items():
+        own = measure.columns(mean_interval(findings.balanced(arch, split), 0, 1), "Value")
+        rows[short(evidence.label(arch)) + standing.get(arch, "")] = own | {"Colour": look["color"]}
+    table = pd.DataFrame.from_dict(rows, orient="index")
+    table = table.iloc[np.argsort(-table["Value"].round(9), kind="stable")]
+    caption = "Black lines are each model's own 95% interval. The dotted line is guessing."
+    title, chance = f"Balanced accuracy on {split} images", 100 * findings.chance
+    return Plot("answer", caption, lambda: answer_bars(table, title, measure.title, chance))
+
+
 def _headline(findings: Findings, comparison: Comparison) -> str:
     evidence, measure = findings.evidence, MEASURES[comparison.measure]
     first, second = evidence.label(comparison.leader), evidence.label(comparison.rival)
     about = {
         "noise": f"Top-1 under noise of σ = {evidence.study.evaluation.noise_sigma:g}",
-        "ece": "Calibration error (ECE, lower is better)",
+        "ece": "Calibration error before temperature scaling (ECE, lower is better)",
         "scaled_ece": "Calibration error after temperature scaling (ECE, lower is better)",
-        "latency_ms": "Latency",
     }.get(comparison.measure, measure.name.capitalize())
     if comparison.measure == "latency_ms":
         about += f" {where(setting(evidence.timed))}"
     ours, theirs = map(measure.value, comparison.means)
-    gap = measure.gap(comparison.interval)
+    lead = comparison.interval
+    if comparison.measure in LOWER_IS_BETTER:
+        lead = replace(lead, estimate=-lead.estimate, low=-lead.high, high=-lead.low)
+    gap = measure.gap(lead)
     if comparison.is_tie:
         told = f"a tie. {first} has {ours} and {second} {theirs}, a gap of {gap}."
         return f"{about}: {told} {why_tied(comparison)}"

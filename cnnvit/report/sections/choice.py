@@ -7,20 +7,17 @@ import numpy as np
 import pandas as pd
 
 from cnnvit.analysis import firmness
+from cnnvit.analysis.comparisons import MEASURES
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.selection import FIGURE
 from cnnvit.analysis.verdict import MOST_GIVEN_UP
 from cnnvit.report.blocks import Block, Plot, Prose, Table
-from cnnvit.report.figures.choosing import frontiers, score_parts
-from cnnvit.report.figures.curves import lines
+from cnnvit.report.figures.curves import frontiers, lines
+from cnnvit.report.figures.rows import stacked_bars
 from cnnvit.report.verdict import stated
-from cnnvit.report.words import CRITERIA, MEASURES, listing
+from cnnvit.report.words import CRITERIA, listing
 
-COSTS = {
-    "latency_ms": ("Median latency (ms)", ".3f"),
-    "macs": ("MACs", ",.0f"),
-    "params": ("Parameters", ",.0f"),
-}
+COSTS = {"latency_ms": "Median latency (ms)", "macs": "MACs", "params": "Parameters"}
 
 
 def _where_scored(
@@ -42,12 +39,8 @@ def _among(findings: Findings) -> str:
 
 
 def score(findings: Findings) -> Iterator[Block]:
+    """The verdict, the rule, and each model's figures under it."""
     yield from stated(findings)
-    yield from standings(findings)
-
-
-def standings(findings: Findings) -> Iterator[Block]:
-    """The rule, and each model's figures under it."""
     if not findings.is_weighted:
         yield from _accuracies(findings)
     yield from _where_scored(findings, _scores)
@@ -65,7 +58,7 @@ def _accuracies(findings: Findings) -> Iterator[Block]:
         "latency where that clearly differs, and then by multiply-accumulates and parameters."
     )
     figures = findings.figures.sort_values("balanced", ascending=False, kind="stable")
-    gaps = {c.rival: measure.span(c.interval) for c in verdict.comparisons}
+    gaps = {c.rival: measure.columns(c.interval, "Behind the leader") for c in verdict.comparisons}
     standing = {
         **dict.fromkeys(figures.index, "not its tier's choice"),
         **{
@@ -75,20 +68,15 @@ def _accuracies(findings: Findings) -> Iterator[Block]:
         **dict.fromkeys(verdict.excluded, "excluded"),
         verdict.arch: "chosen",
     }
-    costs = {column: shown for column, shown in COSTS.items() if column in figures}
-    table = {
-        "Model": figures.index.map(evidence.label),
-        measure.title: 100 * figures["balanced"].to_numpy(),
-        "Behind the leader (95% interval)": [gaps.get(arch) for arch in figures.index],
-        **{title: figures[column].to_numpy() for column, (title, _) in costs.items()},
-        "Standing": figures.index.map(standing),
-    }
+    balanced = (100 * figures["balanced"]).rename(measure.title)
+    costs = figures.filter(list(COSTS)).rename(columns=COSTS)
+    table = pd.concat([balanced, pd.DataFrame(gaps).T, costs], axis=1)
+    table = table.assign(Standing=standing).rename(index=evidence.label).rename_axis("Model")
     caption = (
-        f"Means over seeds. Guessing gets {findings.chance:.2%}. Standings are Holm-corrected for "
-        "every pair of contenders."
+        f"Means over seeds. Guessing gets {findings.chance:.2%}. Low and High bound a 95% "
+        "interval. Standings are Holm-corrected for every pair of contenders."
     )
-    formats = {measure.title: ".2f", **dict(costs.values())}
-    yield Table("standings", caption, pd.DataFrame(table), formats)
+    yield Table("standings", caption, table)
 
 
 def _scores(findings: Findings) -> Iterator[Block]:
@@ -116,11 +104,10 @@ def _scores(findings: Findings) -> Iterator[Block]:
         yield Prose("No model can be scored.")
         return
     parts = choice.components.rename(index=evidence.label, columns=CRITERIA)
-    yield Plot("score", "Each criterion's weight times its value.", score_parts(parts))
+    yield Plot("score", "Each criterion's weight times its value.", lambda: stacked_bars(parts))
     table = parts.rename(columns=str.capitalize).assign(Score=choice.scores.to_numpy())
-    formats = dict.fromkeys(table, ".4f")
     caption = "The score only ranks: its size means nothing."
-    yield Table("score", caption, table.rename_axis("Model").reset_index(), formats)
+    yield Table("score", caption, table.rename_axis("Model"), ".4f")
     if len(parts) > 1:
         columns = {
             "Criterion": parts.columns,
@@ -128,12 +115,11 @@ def _scores(findings: Findings) -> Iterator[Block]:
             "Share (%)": 100 * choice.margin_parts.to_numpy() / (choice.margin or np.nan),
             "Margin without it": choice.margin - choice.margin_parts.to_numpy(),
         }
-        formats = dict(zip(list(columns)[1:], ("+z.4f", "+z.0f", "+z.4f"), strict=True))
         caption = (
             f"{parts.index[0]} leads {parts.index[1]} by {choice.margin:.4f}. Without a criterion, "
             "the other weights stay as they are."
         )
-        yield Table("margin", caption, pd.DataFrame(columns), formats)
+        yield Table("margin", caption, pd.DataFrame(columns), "+z.4f", {"Share (%)": "+z.0f"})
 
 
 def flips(findings: Findings) -> Iterator[Block]:
@@ -161,7 +147,8 @@ def _flips(findings: Findings) -> Iterator[Block]:
         f"Each model's score minus {winner}'s, as one weight runs from 0 to 1 and the others keep "
         "their proportions. The highest line wins. The dotted line is the study's weight."
     )
-    yield Plot("flips", caption, lines(leads, evidence.names, ("Its weight", "Score gap"), marks))
+    names = "Its weight", "Score gap"
+    yield Plot("flips", caption, lambda: lines(leads, evidence.names, names, marks))
     table = {
         "Criterion": [CRITERIA[criterion] for criterion in found.index],
         "Weight": found["weight"],
@@ -169,7 +156,7 @@ def _flips(findings: Findings) -> Iterator[Block]:
         "To": found["to"].map(evidence.label, na_action="ignore"),
     }
     caption = f"The nearest weight at which {winner} loses. A dash means that none does it."
-    yield Table("flips", caption, pd.DataFrame(table), {"Weight": ".3f", "Flips at": ".3f"})
+    yield Table("flips", caption, pd.DataFrame(table), ".3f")
 
 
 def acceptability(findings: Findings) -> Iterator[Block]:
@@ -188,13 +175,13 @@ def _wins(findings: Findings) -> Iterator[Block]:
         return
     wins = 100 * firmness.acceptability(choice, findings.runs, evidence.study.selection)
     wins.columns = ["The study's weights (%)", "Weights near those (%)", "Any weights (%)"]
-    table = wins.rename(index=evidence.label).rename_axis("Model").reset_index()
+    table = wins.rename(index=evidence.label).rename_axis("Model")
     caption = (
         f"How often each model wins in {firmness.DRAWS:,} draws. Each draw resamples whole runs, "
         "and in the last two columns also draws weights from a Dirichlet distribution. With few "
         "seeds that understates how much runs vary, so the verdict rests on the score's interval."
     )
-    yield Table("wins", caption, table, dict.fromkeys(wins, ".1f"))
+    yield Table("wins", caption, table, ".1f")
 
 
 def pareto(findings: Findings) -> Iterator[Block]:
@@ -221,9 +208,13 @@ def pareto(findings: Findings) -> Iterator[Block]:
     if "latency_ms" in figures:
         costs["Median latency (ms)"] = figures["latency_ms"]
     top1 = (100 * figures[accuracy]).rename(MEASURES[accuracy].title)
-    best = costs.apply(lambda cost: firmness.pareto(pd.concat([-cost, top1], axis=1)))
+    pairs = {title: pd.concat([costs[title], top1], axis=1) for title in costs}
+    drawn = {
+        f"By {title.split(' (')[0].lower()}": pair.assign(best=firmness.pareto(pair * [-1, 1]))
+        for title, pair in pairs.items()
+    }
     caption = (
         f"Means on {evidence.study.selection.split} images, ineligible models included. A line "
         "joins the models that no other beats on both axes."
     )
-    yield Plot("pareto", caption, frontiers(costs, top1, best))
+    yield Plot("pareto", caption, lambda: frontiers(drawn))

@@ -1,22 +1,32 @@
-"""Test images that the models get wrong. The caller supplies the pixels."""
+"""Test images that the models get wrong, where this machine has them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from cnnvit.analysis.findings import Findings
 from cnnvit.metrics import Array
-from cnnvit.report.blocks import Block, Plot
+from cnnvit.report.blocks import Block, Plot, Prose
 from cnnvit.report.figures.pictures import COUNT, picture_pairs
 from cnnvit.report.style import short
 from cnnvit.report.words import CONDITIONS
 
-Pictures = Callable[[Array], tuple[Array, Array]]  # rows of the test set -> clean and noisy, 0-1
 
-
-def failures(findings: Findings, pictures: Pictures) -> Iterator[Block]:
+def failures(findings: Findings) -> Iterator[Block]:
     """For the two models with the best clean accuracy, from each one's first seed."""
-    evidence = findings.evidence
+    # No other part of a report reads images, or should wait for what does.
+    from cnnvit.data.corruptions import add_noise
+    from cnnvit.data.dataset import is_cached, open_dataset
+
+    evidence, study, dataset = findings.evidence, findings.evidence.study, findings.evidence.dataset
+    if not is_cached(dataset.digest, study.recipe):
+        yield Prose(f"The images of {dataset.name} are not on this machine, so none is shown.")
+        return
+    today = open_dataset(dataset.digest, study.recipe)
+    if today.split_digest != evidence.data.split_digest:
+        yield Prose("These runs held out other images than today's split does, so none is shown.")
+        return
     archs = sorted(evidence.archs, key=lambda arch: -evidence.scores(arch).mean())[:2]
     runs = {
         (arch, condition): evidence.records[arch][0].scores["base", "test", condition]
@@ -37,8 +47,10 @@ def failures(findings: Findings, pictures: Pictures) -> Iterator[Block]:
         ]
         if len(rows):
             titles = [short(evidence.data.classes[label]) for label in labels[rows]]
-            caption = f"{about} Seed {evidence.study.seeds[0]}; answers are clean | noisy."
-            yield Plot(name, caption, picture_pairs(*pictures(rows), titles, notes))
+            caption = f"{about} Seed {study.seeds[0]}; answers are clean | noisy."
+            clean = today.splits["test"][rows].images()
+            noisy = add_noise(clean, study.evaluation.noise_sigma)
+            yield Plot(name, caption, partial(picture_pairs, clean / 255, noisy, titles, notes))
 
     for place, arch in enumerate(archs, 1):
         own = runs[arch, "clean"]

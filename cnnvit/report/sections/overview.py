@@ -1,34 +1,41 @@
-"""What only some studies have: several data sets side by side, and pretrained models' twins."""
+"""What only some studies have: several data sets, pretrained models' twins, several budgets."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import pandas as pd
 
+from cnnvit.analysis.claims import possible
+from cnnvit.analysis.comparisons import MEASURES, compare, differences_table
+from cnnvit.analysis.evidence import Evidence
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.firmness import pareto
-from cnnvit.analysis.pretraining import pretraining_gains
+from cnnvit.analysis.intervals import ALPHA, difference_interval, holm, mean_interval
+from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Plot, Prose, Table
-from cnnvit.report.figures.choosing import frontiers_by_data
-from cnnvit.report.words import MIB_A_PARAMETER, listing
+from cnnvit.report.figures.curves import frontiers, lines
+from cnnvit.report.style import Figure
+from cnnvit.report.words import MIB_A_PARAMETER, listing, where
 from cnnvit.study.datasets import TITLES
 
 METRICS = {"top1": "Top-1 (%)", "top5": "Top-5 (%)", "macro_f1": "Macro F1 (%)"}
-UNEVEN = ("Majority baseline (%)", "Balanced top-1 (%)")
+
+
+def _title(evidence: Evidence) -> str:
+    return TITLES.get(evidence.dataset.name, evidence.dataset.name)
 
 
 def _standings(findings: Findings) -> pd.DataFrame:
-    evidence = findings.evidence
-    done = [runs[0].completion for runs in evidence.records.values()]
-    measured = set(findings.results["metric"])
+    evidence, measured = findings.evidence, set(findings.results["metric"])
     table = pd.DataFrame(
         {title: 100 * findings.by_seed(m).mean() for m, title in METRICS.items() if m in measured}
     )
     if evidence.majority_share:
-        table[UNEVEN[0]] = 100 * evidence.majority_share
-        table[UNEVEN[1]] = 100 * findings.by_seed("balanced_top1").mean()
-    table["Parameters"] = [run.params for run in done]
+        table["Majority baseline (%)"] = 100 * evidence.majority_share
+        table["Balanced top-1 (%)"] = 100 * findings.by_seed("balanced_top1").mean()
+    table["Parameters"] = evidence.sizes["params"].to_numpy()
     table["MiB"] = table["Parameters"] * MIB_A_PARAMETER
-    table["GMACs"] = [run.macs / 1e9 for run in done]
+    table["GMACs"] = evidence.sizes["macs"].to_numpy() / 1e9
     table["Pareto"] = pareto(table[["Top-1 (%)", "Parameters"]] * [1, -1])
     return table
 
@@ -36,46 +43,110 @@ def _standings(findings: Findings) -> pd.DataFrame:
 def data_sets(every: list[Findings]) -> Iterator[Block]:
     if len(every) < 2:
         return
-    names = [findings.evidence.dataset.name for findings in every]
-    tables = {TITLES.get(n, n): _standings(f) for n, f in zip(names, every, strict=True)}
+    tables = {_title(findings.evidence): _standings(findings) for findings in every}
+    drawn = {title: table[["MiB", "Top-1 (%)", "Pareto"]] for title, table in tables.items()}
     yield Prose("All data sets", "heading")
     caption = "Test images. A line joins the models that no other beats on both size and accuracy."
-    yield Plot("overview", caption, frontiers_by_data(tables, "MiB", "Top-1 (%)"))
-    table = pd.concat(tables, names=["Data", "Model"]).reset_index()
+    yield Plot("overview", caption, lambda: frontiers(drawn))
+    table = pd.concat(tables, names=["Data", "Model"])
     table["Pareto"] = table.pop("Pareto").map({True: "yes", False: ""})
-    formats = {
-        **dict.fromkeys([*METRICS.values(), *UNEVEN], ".2f"),
-        "Parameters": ",",
-        "MiB": ".2f",
-    }
     caption = (
         "Means over seeds on clean test images. MiB is 4 bytes a parameter, and GMACs are for one "
         f"{every[0].evidence.study.recipe.image_size}-pixel image."
     )
-    yield Table("overview", caption, table, {**formats, "GMACs": ".4f"})
+    yield Table("overview", caption, table, formats={"GMACs": ".4f"})
 
 
 def pretraining(every: list[Findings]) -> Iterator[Block]:
-    if not (gains := pretraining_gains([findings.evidence for findings in every])):
+    """Each pretrained model against the one with the same model and arguments but no weights."""
+    study, rows, p_values = every[0].evidence.study, [], []
+    twins = {
+        arch: twin
+        for arch, entry in study.models.items()
+        for twin, other in study.models.items()
+        if entry.weights and not other.weights
+        if (entry.model, entry.args) == (other.model, other.args)
+    }
+    for evidence in (findings.evidence for findings in every):
+        for arch, twin in twins.items():
+            for k in (k for k in (1, 5) if k < evidence.dataset.classes):
+                ours, theirs = (evidence.scores(each, "rank") <= k for each in (arch, twin))
+                gain = difference_interval(ours, theirs)
+                row = {"Data": _title(evidence), "Model": study.labels[arch], "Measure": f"Top-{k}"}
+                means = {"Pretrained (%)": 100 * ours.mean(), "Scratch (%)": 100 * theirs.mean()}
+                rows.append(row | means | MEASURES["top1"].columns(gain, "Gain"))
+                p_values.append(gain.p_value)
+    if rows:
+        verdicts = ["tie" if p >= ALPHA else "holds" for p in holm(p_values)]
+        names = listing(dict.fromkeys(study.labels[twin] for twin in twins.values()))
+        caption = (
+            f"Each pretrained model against its twin from random weights ({names}), under one "
+            "recipe, on test images. Gains are in points, with 95% intervals; verdicts are "
+            "Holm-corrected within this table."
+        )
+        yield Prose("Pretrained against scratch", "heading")
+        yield Table("pretraining", caption, pd.DataFrame(rows).assign(Verdict=verdicts))
+
+
+def _lines(evidence: Evidence) -> dict[str, str]:
+    """Each label's line, as in "CNN 60k to CNN 1M": one model of its kind from each tier."""
+    seen: Counter[tuple[str | None, str]] = Counter()
+    kinds: dict[tuple[str, int], list[str]] = {}
+    for arch in evidence.sizes.sort_values("params", kind="stable").index:
+        entry = evidence.study.models[arch]
+        seen[entry.tier, entry.model] += 1
+        kinds.setdefault((entry.model, seen[entry.tier, entry.model]), []).append(
+            evidence.label(arch)
+        )
+    named = {
+        label: " to ".join(dict.fromkeys([own[0], own[-1]]))
+        for own in kinds.values()
+        for label in own
+    }
+    return {label: named[label] for label in evidence.names}
+
+
+def sizes(findings: Findings) -> Iterator[Block]:
+    if not findings.tiers:
         return
-    label = every[0].evidence.label
-    rows = [
-        [
-            *(TITLES.get(gain.data, gain.data), label(gain.arch), f"Top-{gain.k}"),
-            *(100 * mean for mean in gain.means),
-            *(100 * end for end in (gain.interval.estimate, gain.interval.low, gain.interval.high)),
-            "tie" if gain.is_tie else "holds",
-        ]
-        for gain in gains
-    ]
-    figures = ["Pretrained (%)", "Scratch (%)", "Gain", "Low", "High"]
-    table = pd.DataFrame(rows, columns=["Data", "Model", "Measure", *figures, "Verdict"])
-    formats = dict(zip(figures, (".2f", ".2f", "+.2f", "+.2f", "+.2f"), strict=True))
-    twins = listing(dict.fromkeys(label(gain.twin) for gain in gains))
-    caption = (
-        f"Each pretrained model against its twin from random weights ({twins}), under one recipe, "
-        "on test images. Gains are in points, with 95% intervals; verdicts are Holm-corrected "
-        "within this table."
+    evidence = findings.evidence
+    measured = {"clean": evidence.archs, "noise": evidence.archs, "latency_ms": [*evidence.timed]}
+    samples = {m: {a: findings.sample(m, a) for a in archs} for m, archs in measured.items()}
+    table = pd.DataFrame(
+        {
+            "Measure": MEASURES[measure].title,
+            "Model": evidence.label(arch),
+            "Parameters": evidence.records[arch][0].completion.params,
+            **MEASURES[measure].columns(mean_interval(own, *possible(evidence, measure)), "Mean"),
+        }
+        for measure, by_arch in samples.items()
+        for arch, own in by_arch.items()
     )
-    yield Prose("Pretrained against scratch", "heading")
-    yield Table("pretraining", caption, table, formats)
+
+    def draw() -> Figure:
+        names = _lines(evidence)
+        points = table.assign(Line=table["Model"].map(names)).set_index("Parameters").sort_index()
+        mean, low, high = (
+            {
+                title: dict(list(points[points["Measure"] == title].groupby("Line")[column]))
+                for title in table["Measure"].unique()
+            }
+            for column in ("Mean", "Low", "High")
+        )
+        bands = {title: (low[title], high[title]) for title in mean}
+        return lines(mean, [*dict.fromkeys(names.values())], ("Parameters", ""), {}, bands, True)
+
+    yield Prose("Does the answer change with the budget?", "question")
+    timed = f" Latency is {where(setting(evidence.timed))}." if evidence.timed else ""
+    yield Plot("sizes", f"Test images, with 95% intervals over seeds and images.{timed}", draw)
+    if len(evidence.study.seeds) == 1:  # one has no spread to judge it by
+        del samples["latency_ms"]
+    within = compare(
+        (measure, {arch: by_arch[arch] for arch in archs if arch in by_arch})
+        for measure, by_arch in samples.items()
+        for archs in evidence.study.tiers.values()
+    )
+    if within:
+        caption = "Within each tier, with 95% intervals. Verdicts are Holm-corrected in this table."
+        yield Table("tiers", caption, differences_table(within, evidence.label), "+.4f")
+    yield Table("sizes", "The figure's points, with their 95% intervals.", table)

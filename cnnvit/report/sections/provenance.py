@@ -18,11 +18,12 @@ MOST_PAIRS = 20
 def provenance(findings: Findings) -> Iterator[Block]:
     evidence, rows = findings.evidence, []
     data, recipe = evidence.data, evidence.study.recipe
-    counts = listing(f"{count:,} {split}" for split, count in data.counts.items())
     yield Prose(
-        f"Data: {data.name}, with {counts} images in {len(data.classes)} classes (pixel digest "
+        f"Data: {data.name}, in {len(data.classes)} classes (pixel digest "
         f"{evidence.dataset.digest[:12]}). {CREDITS.get(data.name, '')}".strip()
     )
+    counts = pd.DataFrame(data.counts.items(), columns=["Split", "Images"])
+    yield Table("images", "The same for every model and seed.", counts, formats={"Images": ","})
     if data.broken:
         yield Prose(f"Left out, as unreadable: {listing(data.broken)}.", "note")
     if pairs := [(first, copy) for first, *copies in evidence.dataset.leaks for copy in copies]:
@@ -64,7 +65,7 @@ def provenance(findings: Findings) -> Iterator[Block]:
     made_by = ["Commit", "Source", "torch", "Precision", "Hardware"]
     table = pd.DataFrame(rows, columns=["Model", "Seed", "Run id", "Attempts", *made_by])
     caption = "Every record's checksums were verified. Source is the training code's fingerprint."
-    yield Table("provenance", caption, table, {"Seed": "d", "Attempts": "d"})
+    yield Table("provenance", caption, table)
 
 
 def _fed(record: Record) -> str:

@@ -1,49 +1,56 @@
-"""Accuracy as noise grows, under corruptions, and after BatchNorm has seen the noise."""
+"""Accuracy under noise and corruptions, what BatchNorm has to do with it, and where mistakes go."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import pandas as pd
 
 from cnnvit.analysis import robustness
+from cnnvit.analysis.comparisons import MEASURES
 from cnnvit.analysis.findings import Findings
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.curves import lines
-from cnnvit.report.figures.heat import heat_maps
+from cnnvit.report.figures.pictures import heat_maps
+from cnnvit.report.figures.rows import row_dots, top_bars
 from cnnvit.report.style import short
-from cnnvit.report.words import MEASURES
+from cnnvit.report.words import CLEAN, CONDITIONS, NOISY, listing, side_by_side
 from cnnvit.study.stages import family_condition, sigma_condition
 
 POINTS = MEASURES["noise"]
+BARS, NAMED, PAIRS = 8, 3, 5
+STATISTICS = {"base": "as trained", "bn-control": "clean (control)", "bn-adapted": "noisy"}
+
+
+def _falling(values: pd.Series) -> pd.Index:
+    """Rounded first, so that equal counts keep their order on any machine."""
+    return values.round(9).sort_values(ascending=False, kind="stable").index
 
 
 def noise_sweep(findings: Findings) -> Iterator[Block]:
     evidence = findings.evidence
-    if not (sigmas := evidence.study.evaluation.sweep):
+    if not (sigmas := sorted(evidence.study.evaluation.sweep)):
         yield Prose("This study has no noise sweep.")
         return
-    means, low, high = (
-        100 * robustness.sweep(evidence, summary).rename(columns=evidence.label)
-        for summary in ("mean", "min", "max")
-    )
+    runs = 100 * pd.concat({s: findings.by_seed("top1", sigma_condition(s)) for s in sigmas})
+    by_sigma = runs.groupby(level=0)
+    means = by_sigma.mean().round(10)  # so that equal counts give equal means
     crossings = robustness.crossings(means)
     for sigma, before, after in crossings:
         yield Prose(f"The lead passes from {before} to {after} near σ = {sigma:.3f}.")
     if not crossings and len(evidence.archs) > 1:
-        span = f"from σ = {min(sigmas):g} to {max(sigmas):g}"
+        span = f"from σ = {sigmas[0]:g} to {sigmas[-1]:g}"
         yield Prose(f"No model passes {means.mean().idxmax()} {span}.")
-    images = len(evidence.labels["test", sigma_condition(sigmas[0])])
-    names = ("Noise σ, on a 0–1 scale", "Top-1 (%)")
-    marks = {"": [sigma for sigma, *_ in crossings]}
     caption = (
-        f"On {images:,} test images. Bands span the seeds, and a dotted line marks a crossing of "
-        "the means; where the bands overlap, its place is uncertain."
+        f"On {len(evidence.labels['test', sigma_condition(sigmas[0])]):,} test images. Bands span "
+        "the seeds, and a dotted line marks a crossing of the means; where the bands overlap, its "
+        "place is uncertain."
     )
+    names = "Noise σ, on a 0–1 scale", "Top-1 (%)"
+    marks, bands = {"": [sigma for sigma, *_ in crossings]}, {"": (by_sigma.min(), by_sigma.max())}
     yield Plot(
-        "noise-sweep", caption, lines({"": means}, evidence.names, names, marks, (low, high))
+        "noise-sweep", caption, lambda: lines({"": means}, evidence.names, names, marks, bands)
     )
-    table = means.T.rename(columns="σ {:g}".format)
-    formats = dict.fromkeys(table, ".2f")
-    yield Table("noise-sweep", "Mean top-1 (%).", table.rename_axis("Model").reset_index(), formats)
+    yield Table("noise-sweep", "Mean top-1 (%).", means.T.rename(columns="σ {:g}".format))
 
 
 def corruptions(findings: Findings) -> Iterator[Block]:
@@ -52,33 +59,26 @@ def corruptions(findings: Findings) -> Iterator[Block]:
         yield Prose("This study has no corruptions.")
         return
     grids = {
-        evidence.label(arch): 100 * robustness.corruption_grid(evidence, arch)
-        for arch in evidence.archs
+        evidence.label(a): 100 * robustness.corruption_grid(evidence, a) for a in evidence.archs
     }
     images = len(evidence.labels["test", family_condition(families[0], 1)])
     source = "Made in CIFAR-C's style, so not comparable with its leaderboard."
     if evidence.study.evaluation.official_corruptions:
         source = "Read from the official files."
     about = f"On {images:,} test images, as means over seeds. {source}"
-    best = max(grids, key=lambda label: grids[label].to_numpy().mean())
-    gaps = {
-        f"{short(best)} minus {short(label)}": grids[best] - grid
-        for label, grid in grids.items()
-        if label != best
-    }
+    table = pd.DataFrame({label: grid.mean(axis=1) for label, grid in grids.items()})
+    best = table.mean().idxmax()
+    gaps = {f"{short(best)} minus {short(k)}": grids[best] - grids[k] for k in grids if k != best}
     if gaps:
         caption = f"Green where {best} is ahead, purple where it is behind. {about}"
-        yield Plot("corruptions", caption, heat_maps(gaps, "Top-1 gap (points)"))
-    table = pd.DataFrame({label: grid.mean(axis=1) for label, grid in grids.items()})
+        yield Plot("corruptions", caption, lambda: heat_maps(gaps, "Top-1 gap (points)"))
     table.loc["mean"] = table.mean()
-    table = table.add_suffix(" (%)")
-    formats = dict.fromkeys(table, ".2f")
     caption = f"Top-1, averaged over the five severities. {about}"
-    yield Table("corruptions", caption, table.rename_axis("Family").reset_index(), formats)
+    yield Table("corruptions", caption, table.add_suffix(" (%)").rename_axis("Family"))
 
 
 def adaptation(findings: Findings) -> Iterator[Block]:
-    evidence, rows = findings.evidence, []
+    evidence = findings.evidence
     if not (gains := robustness.adaptation_gains(evidence)):
         yield Prose("No model of this study has re-estimated BatchNorm statistics.")
         return
@@ -91,19 +91,80 @@ def adaptation(findings: Findings) -> Iterator[Block]:
             rival = evidence.label(gain.rival)
             text += f" Its lead over {rival} as trained is {POINTS.gap(gain.over_rival)}."
         yield Prose(text)
-    variants = {"base": "as trained", "bn-control": "clean (control)", "bn-adapted": "noisy"}
-    for arch in evidence.archs:
-        for variant, name in variants.items():
-            if evidence.has(arch, variant):
-                means = (
-                    evidence.scores(arch, "correct", c, "test", variant) for c in ("clean", "noise")
-                )
-                rows.append([evidence.label(arch), name, *(100 * m.mean() for m in means)])
-    numbers = [MEASURES["clean"].title, MEASURES["noise"].title]
+    rows = [
+        {"Model": evidence.label(arch), "BatchNorm statistics": name}
+        | {
+            title: 100 * evidence.scores(arch, condition=condition, variant=variant).mean()
+            for title, condition in ((CLEAN, "clean"), (NOISY, "noise"))
+        }
+        for arch in evidence.archs
+        for variant, name in STATISTICS.items()
+        if evidence.has(arch, variant)
+    ]
     count = min(evidence.study.evaluation.adaptation_images, evidence.data.counts["train"])
     caption = (
         f"Statistics from {count:,} training images, without labels; no weight changes. Means over "
         "seeds. These intervals are outside Holm's correction, and no variant enters the score."
     )
-    table = pd.DataFrame(rows, columns=["Model", "BatchNorm statistics", *numbers])
-    yield Table("batchnorm", caption, table, dict.fromkeys(numbers, ".2f"))
+    over_control = {
+        (evidence.label(gain.arch), "noisy"): POINTS.columns(
+            gain.over_control, "Gain over the control"
+        )
+        for gain in gains
+    }
+    table = pd.DataFrame(rows).join(
+        pd.DataFrame(over_control).T, on=["Model", "BatchNorm statistics"]
+    )
+    yield Table("batchnorm", caption, table)
+
+
+def collapse(findings: Findings) -> Iterator[Block]:
+    evidence, tables = findings.evidence, {}
+    for arch, label in evidence.study.labels.items():
+        clean, noisy = (
+            pd.DataFrame(100 * robustness.prediction_shares(evidence, arch, condition).T)
+            for condition in CONDITIONS
+        )
+        top = _falling(noisy.mean(axis=1))[:BARS]
+        tables[label] = noisy.loc[top].rename(index=evidence.data.classes.__getitem__)
+        under_noise, without = (t.loc[top[:NAMED]].sum().mean() for t in (noisy, clean))
+        yield Prose(
+            f"Under noise, {label} gives {under_noise:.1f}% of its answers to "
+            f"{listing(tables[label].index[:NAMED])}. On clean images they get {without:.1f}%.",
+            "item",
+        )
+    caption = (
+        "The commonest answers on noisy test images: bars are means, and dots are seeds. The "
+        "dotted line is an even share."
+    )
+    even = 100 / evidence.dataset.classes
+    yield Plot("collapse", caption, lambda: top_bars(tables, "Share of answers (%)", even))
+
+
+def coarse_groups(findings: Findings) -> Iterator[Block]:
+    evidence = findings.evidence
+    if not evidence.data.groups:
+        yield Prose("This data set does not group its classes.")
+        return
+    tables = {
+        title: 100 * evidence.by_model(partial(robustness.group_accuracy, evidence, condition))
+        for condition, title in CONDITIONS.items()
+    }
+    order = _falling(tables["Clean"].mean(axis=1))
+    tables = {title: table.loc[order].rename_axis("Group") for title, table in tables.items()}
+    caption = "Top-1 (%) of the fine class, among each group's test images; means over seeds."
+    yield Plot("groups", caption, lambda: row_dots(tables, evidence.names, "Top-1 (%)"))
+    yield Table("groups", caption, side_by_side(tables), ".1f")
+
+
+def confusions(findings: Findings) -> Iterator[Block]:
+    evidence, names = findings.evidence, findings.evidence.data.classes
+    rows = [
+        (title, evidence.label(arch), names[pair.label], names[pair.prediction], 100 * pair.share)
+        for condition, title in CONDITIONS.items()
+        for arch in evidence.archs
+        for pair in robustness.confused_pairs(evidence, arch, condition, PAIRS).itertuples()
+    ]
+    header = ["Images", "Model", "Class", "Taken for", "Share of the class (%)"]
+    caption = "The wrong answers that take most of a class's test images, over all seeds."
+    yield Table("confusions", caption, pd.DataFrame(rows, columns=header), ".1f")

@@ -1,0 +1,110 @@
+"""Compares models from their per-image results alone, wherever those were made."""
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import is_numeric_dtype
+
+from cnnvit import metrics
+from cnnvit.analysis import comparisons
+from cnnvit.analysis.intervals import Sample, per_image_sample, resampled_ece, resampled_sample
+from cnnvit.errors import Refusal
+from cnnvit.metrics import Array
+from cnnvit.study.arguments import checked
+
+# The columns that are used where every frame has them, and the most that each can hold.
+OPTIONAL = {"confidence": 1, "nll": np.finfo(float).max, "brier": 2}
+
+
+@checked
+def compare(models: dict[str, pd.DataFrame | list[pd.DataFrame]]) -> pd.DataFrame:
+    """Each measure's leader against each other model, with 95% intervals over seeds and images.
+
+    Give each model one frame a seed, with a row an image. It needs `label`, and `prediction` or
+    `correct`. Where all frames have `confidence`, `nll` or `brier`, those are compared too.
+
+    >>> import pandas as pd
+    >>> mine = pd.DataFrame({"label": ["cat", "dog"] * 20, "prediction": ["cat", "dog"] * 20})
+    >>> table = cnnvit.compare({"mine": [mine], "theirs": [mine.assign(prediction="cat")]})
+    >>> table[["Measure", "Leader", "Gap", "Verdict"]]
+              Measure Leader   Gap Verdict
+    0  Top-1 (points)   mine  50.0   holds
+    """
+    seeds = {name: own if isinstance(own, list) else [own] for name, own in models.items()}
+    if len(seeds) < 2 or not all(seeds.values()):
+        raise Refusal(
+            "compare needs two models or more, each with a frame for each of its seeds, as in "
+            "compare({'mine': [scores], 'theirs': [seed_1, seed_2]})."
+        )
+    frames = {
+        f"frame {place} of {name!r}": frame
+        for name, own in seeds.items()
+        for place, frame in enumerate(own, 1)
+    }
+    shared = [column for column in OPTIONAL if all(column in frame for frame in frames.values())]
+    for title, frame in frames.items():
+        _check_columns(title, frame, shared)
+    _check_same_images(frames)
+    samples = {name: _samples(own, shared) for name, own in seeds.items()}
+    by_measure = pd.DataFrame(samples).to_dict("index")
+    return comparisons.differences_table(comparisons.compare(by_measure.items()))
+
+
+def _samples(frames: list[pd.DataFrame], columns: list[str]) -> dict[str, Sample]:
+    labels, correct = pd.factorize(frames[0]["label"])[0], np.stack(list(map(_correct, frames)))
+    samples = {"top1": per_image_sample(correct)}
+    if metrics.majority_share(labels):
+        samples["balanced"] = per_image_sample(correct * metrics.balancing(labels))
+    for column in columns:
+        values = np.stack([frame[column].to_numpy(np.float64) for frame in frames])
+        if column == "confidence":
+            samples["ece"] = resampled_sample(resampled_ece(values, correct))
+        else:
+            samples[column] = per_image_sample(values)
+    return samples
+
+
+def _correct(frame: pd.DataFrame) -> Array:
+    if "prediction" in frame:
+        return frame["prediction"].to_numpy(object) == frame["label"].to_numpy(object)
+    return frame["correct"].to_numpy(bool)
+
+
+def _check_columns(title: str, frame: pd.DataFrame, optional: list[str]) -> None:
+    answer = "correct" if "correct" in frame and "prediction" not in frame else "prediction"
+    for column in ("label", answer, *optional):
+        if column not in frame:
+            raise Refusal(f"compare: {title} needs a column {column!r}. It has {list(frame)}.")
+        if frame[column].isna().any():
+            raise Refusal(f"compare: {title} lacks some values of {column!r}. Fill them in.")
+    if len(frame) < 2:
+        raise Refusal(f"compare: {title} needs a row for each image, and two images or more.")
+    if answer == "correct" and not frame["correct"].isin([0, 1, True, False]).all():
+        raise Refusal(f"compare: in {title}, 'correct' must be True or False.")
+    kinds = {is_numeric_dtype(np.asarray(frame[column])) for column in ("label", answer)}
+    if answer == "prediction" and len(kinds) > 1:
+        raise Refusal(
+            f"compare: in {title}, give 'label' and 'prediction' both as names or both as numbers."
+        )
+    for column in optional:
+        if not (
+            is_numeric_dtype(frame[column]) and frame[column].between(0, OPTIONAL[column]).all()
+        ):
+            raise Refusal(
+                f"compare: {title} has impossible values of {column!r}. Drop that column, or "
+                "compute it from probabilities between 0 and 1."
+            )
+
+
+def _check_same_images(frames: dict[str, pd.DataFrame]) -> None:
+    """Each mark of the images must be the same in all the frames that have it."""
+    first: dict[str, tuple[str, object]] = {}
+    for title, frame in frames.items():
+        marks = {"numbers of rows": len(frame), "attrs['images']": frame.attrs.get("images")}
+        marks["indexes"] = frame.index.tolist()
+        marks |= {f"{name}s": frame[name].tolist() for name in ("path", "label") if name in frame}
+        for name, mark in marks.items():
+            if mark is not None and first.setdefault(name, (title, mark))[1] != mark:
+                raise Refusal(
+                    f"compare: {first[name][0]} and {title} are not of the same images in the same "
+                    f"order: their {name} differ. Score every model on one split of one data set."
+                )

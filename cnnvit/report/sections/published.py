@@ -1,0 +1,178 @@
+"""A study against a publication's figures, and against its baseline study."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cnnvit.analysis.claims import Check, checks
+from cnnvit.analysis.collect import collect
+from cnnvit.analysis.comparisons import MEASURES
+from cnnvit.analysis.effort import common_setting, spent, totals
+from cnnvit.analysis.evidence import Record
+from cnnvit.analysis.findings import Findings
+from cnnvit.analysis.intervals import difference
+from cnnvit.errors import Refusal, counted
+from cnnvit.records.timings import setting
+from cnnvit.report.blocks import Block, Plot, Prose, Table
+from cnnvit.report.figures.curves import against_cost
+from cnnvit.report.words import CLEAN, NOISY, RUNTIMES, listing
+from cnnvit.study.datasets import is_other_data
+from cnnvit.study.load import load_study
+from cnnvit.study.schema import Study
+
+COSTS = {"tflops": "Training TFLOPs", "seconds": "Training seconds"}
+FATES = {1: "survives", 0: "is a tie", -1: "is reversed"}
+
+
+def _row(check: Check, study: Study, title: str) -> dict[str, Any]:
+    """The claim with the digits that it was given, and under `title` what was measured."""
+    claim, measure = check.claim, MEASURES[check.claim.measure]
+    labels = [study.labels[arch] for arch in claim.models]
+    subject = (" ÷ " if claim.measure == "latency_ratio" else " − ").join(labels)
+    figures = ", ".join(f"{measure.scale * x:g}" for x in claim.figure).replace("-", "−")
+    ours = measure.columns(check.ours, title) if check.ours else {}
+    return {
+        "Figure": f"{measure.gap_title if labels[1:] else measure.title}: {subject}",
+        "Published": figures or "higher",
+        **{key: round(ours.get(key, np.nan), measure.digits) for key in (title, "Low", "High")},
+    }
+
+
+def reproduction(findings: Findings) -> Iterator[Block]:
+    study = findings.evidence.study
+    if not study.published or is_other_data(study, [findings.evidence.dataset]):
+        return
+    found = checks(findings, study.published.claims)
+    counts = Counter(check.verdict for check in found).most_common()
+    yield Prose("Do the published findings hold?", "question")
+    tally = "; ".join(f"{kind}, {n}" for kind, n in counts)
+    yield Prose(f"Of {counted(len(found), 'row')}: {tally}.")
+    table = pd.DataFrame([_row(check, study, "Ours") for check in found])
+    table["Timed on"] = [str(check.timing.hardware) if check.timing else "" for check in found]
+    table["Verdict"] = [check.verdict for check in found]
+    caption = (
+        f"Published: {study.published.setting}. Our latencies are in "
+        f"{RUNTIMES[study.selection.runtime]}, on the hardware named. A figure holds if our 95% "
+        "interval (Low to High) reaches it, or the span of its runs. It holds in direction only if "
+        "our interval misses it but puts the models in the same order. That is strict, since a "
+        "published figure has noise of its own. No row is corrected for the others."
+    )
+    yield Table("reproduction", caption, table, "g")
+    causes: dict[str, dict[str, None]] = {}
+    for check in found:
+        if check.claim.cause and check.ours and check.verdict != "holds":
+            causes.setdefault(check.claim.cause, {})[MEASURES[check.claim.measure].name] = None
+    if causes:
+        yield Prose("Likely causes, where we differ", "heading")
+    for cause, names in causes.items():
+        about = listing(names)
+        yield Prose(f"{about[0].upper()}{about[1:]}. {cause}", "item")
+
+
+def baseline(findings: Findings) -> Iterator[Block]:
+    """The baseline's runs count only if they were scored on the same test images."""
+    evidence, found = findings.evidence, None
+    if not evidence.study.baseline:
+        return
+    study, images = load_study(evidence.study.baseline), evidence.data.split_digest
+    with suppress(Refusal):
+        for other in collect(study, evidence.store):
+            if (other.dataset.digest, other.data.split_digest) == (evidence.dataset.digest, images):
+                found = Findings(other)
+    yield from against(findings, study, found)
+
+
+def against(findings: Findings, study: Study, baseline: Findings | None) -> Iterator[Block]:
+    """`study` is the baseline. Its published claims can be tested without its runs."""
+    yield Prose(f"How does it compare with the study {study.name}?", "question")
+    if not baseline:
+        yield Prose(
+            f"The study {study.name} has no complete results on these test images, so its curves "
+            "are missing. Running it on the same data and split adds them.",
+            "note",
+        )
+    yield from compute(findings, baseline)
+    same_data = baseline or study.data == findings.evidence.study.data
+    if same_data and not is_other_data(study, [findings.evidence.dataset]):
+        yield from survival(findings, study, baseline)
+
+
+def _curve(runs: list[Record]) -> pd.DataFrame:
+    """Means over seeds, for as long as all of them trained."""
+    each = [spent(run).assign(top1=100 * run.history["val_top1"]) for run in runs]
+    return pd.concat(each).groupby(level=0).mean().head(min(map(len, each)))
+
+
+def compute(findings: Findings, baseline: Findings | None) -> Iterator[Block]:
+    evidence, curves, rows = findings.evidence, {}, []
+    studies = [evidence, baseline.evidence] if baseline else [evidence]
+    how = common_setting(run for each in studies for run in each.all_records)
+    costs = {key: title for key, title in COSTS.items() if how or key != "seconds"}
+    for arch in evidence.archs:
+        if baseline and arch in baseline.evidence.records:
+            gain = difference(findings.sample("clean", arch), baseline.sample("clean", arch))
+            own, theirs = (totals(each.records[arch]).mean() for each in studies)
+            time = f" and {own['seconds'] / theirs['seconds']:.0%} of the time" * bool(how)
+            yield Prose(
+                f"{evidence.label(arch)} gains {MEASURES['clean'].gap(gain)} in clean top-1, with "
+                f"{own['tflops'] / theirs['tflops']:.0%} of the FLOPs{time} a run.",
+                "item",
+            )
+    for each in studies:
+        for arch, runs in each.records.items():
+            label = (evidence if arch in evidence.records else each).label(arch)
+            top1 = [100 * each.scores(arch, condition=c).mean() for c in ("clean", "noise")]
+            curves[each.study.name, label] = _curve(runs).assign(test=top1[0]).rename(columns=costs)
+            search = totals(each.trials[arch])["tflops"].sum() if each.trials else np.nan
+            rows.append([each.study.name, label, *top1, *totals(runs)[list(costs)].mean(), search])
+    timed = f"Seconds are of training steps, the optimiser's work included ({how})."
+    untimed = "Time is left out, as the runs were not trained on the same hardware in the same way."
+    caption = (
+        "Lines are validation top-1 after each epoch, and markers the kept weights on test images; "
+        f"means over seeds. FLOPs count the model alone. {timed if how else untimed}"
+    )
+    yield Plot("compute", caption, lambda: against_cost(curves, list(costs.values())))
+    header = ["Study", "Model", CLEAN, NOISY, *costs.values(), "Search TFLOPs"]
+    caption = "Means for one run; a search is paid once a model."
+    yield Table("compute", caption, pd.DataFrame(rows, columns=header))
+
+
+def survival(findings: Findings, study: Study, baseline: Findings | None) -> Iterator[Block]:
+    own, timed = findings.evidence.study, findings.evidence.timed
+    claims = tuple(c for c in study.published.claims if c.models[1:]) if study.published else ()
+    machine = setting(timed).hardware if timed else None
+    before, now = (
+        {c.claim: c for c in made if c.ours and (not c.timing or c.timing.hardware == machine)}
+        for made in (checks(baseline, claims) if baseline else [], checks(findings, claims))
+    )
+    if not now:
+        return
+    yield Prose("Which published findings survive?", "heading")
+    names = {claim: MEASURES[claim.measure].name for claim in now}
+    for direction, fate in FATES.items():
+        if found := [names[claim] for claim in now if now[claim].direction == direction]:
+            yield Prose(f"The published order {fate} in {listing(found)}.", "item")
+    if found := [names[claim] for claim in now if now[claim].verdict == "holds in direction only"]:
+        told = f"In {listing(found)}, the published size lies outside this study's interval."
+        yield Prose(told, "item")
+    table = pd.DataFrame([_row(check, study, "In this study") for check in now.values()])
+    if before:
+        theirs = [_row(before.get(claim, Check(claim, None)), study, "")[""] for claim in now]
+        table.insert(2, f"In {study.name}", theirs)
+    table["The order"] = [FATES[check.direction] for check in now.values()]
+    caption = (
+        "Low and High bound this study's 95% intervals, each on its own. The order survives if the "
+        f"interval puts the two models as published. {own.name} scores on {own.selection.split} "
+        f"images, and {study.name} on {study.selection.split} images."
+    )
+    if findings.is_scaled:
+        caption += " As published, ECE and the score are without temperature scaling here."
+    if machine:
+        caption += f" Latency was timed on {machine}."
+    if before and now.keys() - before.keys():
+        caption += f" A dash means that {study.name} was not timed there."
+    yield Table("survival", caption, table, "g")
