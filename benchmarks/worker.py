@@ -38,7 +38,7 @@ def main(contestant: str, study_name: str, arch: str, digest: str, workers: str)
     train = train[: len(train) - len(train) % study.recipe.batch_size]  # every step a full batch
     torch.manual_seed(os.getpid())
     model = build_arch(study, arch, len(dataset.classes))
-    examples = torch.from_numpy(train.images()), torch.from_numpy(train.labels)
+    examples = torch.from_numpy(train.images), torch.from_numpy(train.labels)
     CONTESTANTS[contestant](model, examples, study.recipe, machine, int(workers), tick)
 
 

@@ -17,6 +17,21 @@ class Refusal(ValueError):
         return [f"Refusal: {self}"]
 
 
+class Stopped(KeyboardInterrupt):
+    """An interrupt that says what is kept. It still ends a Run All."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"Stopped. {self}"]
+
+
+@contextmanager
+def calmly(kept: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Stopped(kept) from None
+
+
 def cannot_write(path: Path, error: OSError) -> Refusal:
     return Refusal(
         f"Cannot write {path}: {error.strerror or error}. What was saved before is intact. Make "

@@ -14,7 +14,7 @@ import nbformat
 from helpers import ROOT, TINY, complete_study
 from nbclient import NotebookClient
 
-REPLAYED = ("budget", "aggregate", "robustness", "gallery", "select", "explore", "essay")
+REPLAYED = ("budget", "aggregate", "robustness", "gallery", "select", "explore", "essay", "tour")
 LIVE = ("train", "evaluate", "export", "latency")
 
 
@@ -50,7 +50,8 @@ def refresh(name, scratch):
         "language_info": {"name": "python"},
     }
     for cell in notebook.cells:
-        if "nbval-ignore-output" in cell.metadata.get("tags", ()):
+        # The tour is read as a page too, so it keeps what differs between machines.
+        if "nbval-ignore-output" in cell.metadata.get("tags", ()) and name != "tour":
             cell.outputs = []
     nbformat.write(notebook, path)
 

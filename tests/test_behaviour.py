@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -21,8 +22,6 @@ from cnnvit.errors import Refusal
 from cnnvit.evaluation import review
 from cnnvit.evaluation.scorer import load_model
 from cnnvit.evaluation.stages import evaluate
-from cnnvit.notebook import torch_steps
-from cnnvit.notebook.parameters import Parameters
 from cnnvit.pipeline.plan import Plan, find_datasets
 from cnnvit.records import run as files
 from cnnvit.records.formats import Completion
@@ -85,10 +84,12 @@ def test_a_changed_import_is_refused_everywhere(tmp_path, own, capsys, changed):
     before = contents(run.folder)
     activation(tmp_path, changed)
     noisier = variant(tmp_path, OWN.replace("sweep: []", "sweep: [0.1]"), "noisier")
-    parameters = Parameters(study=str(noisier.path), runs=str(store.folder), arch="net")
-    for step in ("plan_training", "evaluate_study", "export_study", "time_study"):
+    steps = [cnnvit.evaluate_study, cnnvit.export_study, cnnvit.time_study]
+    steps.append(partial(cnnvit.plan_run, arch="net", seed=11))
+    steps.append(lambda study, runs: cnnvit.load_run(study, "net", 11, runs=runs).model())
+    for step in steps:
         with pytest.raises(Refusal, match=r"(?s)net seed 11: .*--retrain"):
-            getattr(torch_steps, step)(parameters)
+            step(noisier, runs=store.folder)
     with pytest.raises(Refusal, match="net seed 11"):
         checked(study, store)
     assert export(study, store, tmp_path / "out") == 1 and "--retrain" in capsys.readouterr().err

@@ -70,7 +70,7 @@ def test_an_interrupted_run_is_the_same_run(tmp_path, place, optimiser, precisio
 
 def test_streamed_images_move_to_a_card_that_has_room(study, monkeypatch):
     split = open_dataset(prepare("digits", 8).digest, study.recipe).splits["train"]
-    assert (Streamed(split).to(CARD).cpu().numpy() == split.images()).all()
+    assert (Streamed(split).to(CARD).cpu().numpy() == split.images).all()
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1000, 10**9))
     assert Streamed(split).to(CARD) == Streamed(split, CARD)
 

@@ -84,7 +84,7 @@ def test_every_form_of_the_same_images_is_one_data_set(tmp_path, monkeypatch):
         data = open_dataset(name.digest, Recipe())
         found.append((name.digest, data.split_digest, data.classes, data.groups))
         test = data.splits["test"]
-        stored = {(i.tobytes(), y) for i, y in zip(test.images(), test.labels, strict=True)}
+        stored = {(i.tobytes(), y) for i, y in zip(test.images, test.labels, strict=True)}
         assert stored == {(i.tobytes(), y) for i, y in zip(*SPLITS["test"], strict=True)}
     assert found[0] == found[1] == found[2]
     assert found[0][2:] == (FINE, ["insects", "insects", "mammals"])
@@ -223,7 +223,7 @@ def test_real_cifar100():
     data = open_dataset(name.digest, load_study("paper").recipe)
     per_class = {split: set(np.bincount(part.labels)) for split, part in data.splits.items()}
     assert per_class == {"train": {450}, "validation": {50}, "test": {100}}
-    means = data.splits["test"].images().mean(axis=(0, 1, 2)) / 255
+    means = data.splits["test"].images.mean(axis=(0, 1, 2)) / 255
     assert means == pytest.approx([0.50879641, 0.48739301, 0.44194221], abs=1e-7)
     assert (data.classes[26], len(set(data.groups))) == ("crab", 20)
 
@@ -278,4 +278,4 @@ def test_an_earlier_edition_of_the_cache_serves_only_built_in_data(hub, tmp_path
         patch.setattr("cnnvit.data.cache.EDITION", "earlier")
         patch.setattr("cnnvit.data.decoding.resize", lambda pixels, _: pixels * 0)
         prepare(own, 32)
-    assert open_dataset(prepare(own, 32).digest, Recipe()).splits["test"].images().any()
+    assert open_dataset(prepare(own, 32).digest, Recipe()).splits["test"].images.any()

@@ -37,9 +37,9 @@ def test_results_are_what_the_plain_model_gives(
     study, trained, evidence, dataset, place, condition
 ):
     job, test = trained.jobs(study)[place], dataset.splits["test"]
-    pixels = test.images() / 255
+    pixels = test.images / 255
     if condition == "noise":
-        pixels = np.clip(pixels + 0.15 * corruptions.noise_field(test.images()), 0, 1)
+        pixels = np.clip(pixels + 0.15 * corruptions.noise_field(test.images), 0, 1)
     x = torch.from_numpy((pixels - 0.3) / 0.3).permute(0, 3, 1, 2)
     p = load_model(job, trained.own(job)).double()(x).softmax(1).detach().numpy()
     figure = {
@@ -65,7 +65,7 @@ def test_batchnorm_adapts_to_training_images_and_changes_no_weight(
 ):
     stage = next(s for s in stages.all_stages(study) if s.kind == "adaptation")
     images = conditions.adaptation_images(stage, dataset)
-    train = {image.tobytes() for image in dataset.splits["train"].images()}
+    train = {image.tobytes() for image in dataset.splits["train"].images}
     assert {image.tobytes() for image in images["bn-control"]} <= train
 
     job = trained.jobs(study)[0]
@@ -103,7 +103,7 @@ def test_official_files_are_read_in_their_own_order(tmp_path, store, dataset):
     test = dataset.splits["test"]
     order = np.random.default_rng(0).permutation(len(test))
     images = np.zeros((5 * len(test), 32, 32, 3), np.uint8)
-    images[: len(test)] = test.images()[order].repeat(4, axis=1).repeat(4, axis=2)
+    images[: len(test)] = test.images[order].repeat(4, axis=1).repeat(4, axis=2)
     (folder := tmp_path / "C").mkdir()
     np.save(folder / "labels.npy", np.tile(test.labels[order], 5))
     for family in (*stages.OFFICIAL_FAMILIES, "spatter"):

@@ -122,9 +122,9 @@ def test_int8_is_calibrated_on_training_images_and_judged_on_validation(study, s
     monkeypatch.setattr(exports, "to_int8", spoilt)
     (run / "exports/int8.json").unlink()
     list(exports.export_runs([(job, run)]))
-    train = normalised(splits["train"].images(), study.recipe.mean, study.recipe.std)
+    train = normalised(splits["train"].images, study.recipe.mean, study.recipe.std)
     assert {x.tobytes() for x in seen[0]} <= {x.tobytes() for x in train}
-    validation = normalised(splits["validation"].images(), study.recipe.mean, study.recipe.std)
+    validation = normalised(splits["validation"].images, study.recipe.mean, study.recipe.std)
     logits = script.open_model(spoilt(run.export_file("onnx").read_bytes(), "", seen[0]))(
         validation
     )
@@ -140,7 +140,7 @@ def test_int8_is_calibrated_on_training_images_and_judged_on_validation(study, s
 def saved(study, trained, tmp_path_factory):
     """The test images, as files in stored order."""
     folder, job = tmp_path_factory.mktemp("test images é"), trained.jobs(study)[0]
-    images = open_dataset(job.dataset.digest, study.recipe).splits["test"].images()
+    images = open_dataset(job.dataset.digest, study.recipe).splits["test"].images
     for place, image in enumerate(images):
         Image.fromarray(image).save(folder / f"{place:03}.png")
     return folder
@@ -168,7 +168,7 @@ def test_predict_resizes_as_the_cache_does(tmp_path, trained):
     cached = open_dataset(prepare("digits", 12).digest, Recipe(image_size=12)).splits["test"]
     Image.fromarray(next(iter(read_digits().parts["test"].loaders))()).save(tmp_path / "one.png")
     pixels = resize(decode(tmp_path / "one.png"), 12)
-    assert (cached.images() == pixels).all(axis=(1, 2, 3)).sum() == 1
+    assert (cached.images == pixels).all(axis=(1, 2, 3)).sum() == 1
 
 
 def test_a_bad_file_is_named_and_the_rest_are_labelled(trained, saved, tmp_path, capsys):

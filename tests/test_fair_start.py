@@ -144,7 +144,7 @@ def test_slow_statistics_fit_the_kept_weights_and_older_runs_are_not_reused(tmp_
     store = Store(tmp_path / "runs")
     job, older = store.jobs(study)[:2]
     norm = load_model(job, train(job, store))[1]
-    images = open_dataset(job.dataset.digest, study.recipe).splits["train"].images()
+    images = open_dataset(job.dataset.digest, study.recipe).splits["train"].images
     expected = (torch.from_numpy(images).permute(0, 3, 1, 2).flatten(1) / 255 - 0.3) / 0.3
     torch.testing.assert_close(norm.running_mean, expected.mean(0), atol=0.15, rtol=0)
 

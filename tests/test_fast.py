@@ -202,7 +202,7 @@ def settings():
             torch.get_rng_state().tolist(), os.environ.get("OMP_NUM_THREADS"))
 before, calls = settings(), []
 sys.addaudithook(lambda event, args: event == "ctypes.dlsym" and calls.append(args[1]))
-import cnnvit.notebook.torch_steps
+import cnnvit.api.studies
 assert settings() == before and "mallopt" not in calls
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -112,7 +112,7 @@ def test_copies_and_near_copies_stay_on_one_side(flat):
     for seed in range(5):
         splits = opened(flat, split_seed=seed).splits
         assert [len(split) for split in splits.values()] == [84, 12, 24]
-        sure = {n: split.images().reshape(len(split), -1) for n, split in splits.items()}
+        sure = {n: split.images.reshape(len(split), -1) for n, split in splits.items()}
         for held in ("validation", "test"):
             assert np.corrcoef(sure["train"], sure[held])[:84, 84:].max() < 0.9
 
@@ -148,7 +148,7 @@ def test_tiny_imagenets_labels_come_from_its_list_and_its_test_folder_is_never_s
     data = opened(tmp_path)
     assert (data.classes, data.splits["test"].labels.tolist()) == (["n1", "n2"], [0, 1, 1])
     expected = Image.open(tmp_path / "val/images/1.png").resize((32, 32), Image.Resampling.BICUBIC)
-    assert np.array_equal(data.splits["test"].images()[0], expected)
+    assert np.array_equal(data.splits["test"].images[0], expected)
 
 
 def test_broken_files_are_all_listed_and_skipping_them_is_recorded(flat, tmp_path):

@@ -10,6 +10,7 @@ import pytest
 from helpers import ROOT, command
 from refresh_notebooks import LIVE, REPLAYED, leave_work, twin
 
+import cnnvit
 from cnnvit.records.run import WEIGHTS
 from cnnvit.records.store import Store
 from cnnvit.study.load import load_study
@@ -30,8 +31,15 @@ def test_every_notebook_is_checked_and_portable():
     for path in paths:
         notebook = nbformat.read(path, 4)
         assert notebook.metadata.kernelspec.name == "python3"
-        (declared,) = (c for c in notebook.cells if c.metadata.get("tags") == ["parameters"])
-        assert all(line.count("=") == 1 for line in declared.source.splitlines())
+        code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+        sources = "\n".join(cell.source for cell in code)
+        assert not re.search(r"(from|import) cnnvit\b[. ]|\._[a-z]", sources)
+        assert set(re.findall(r"\bcnnvit\.(\w+)", sources)) <= set(cnnvit.__all__)
+        if path.stem != "tour":
+            assert (
+                code[0].metadata.tags == ["parameters"] and "check_parameters()" in code[1].source
+            )
+            assert all(line.count("=") == 1 for line in code[0].source.splitlines())
         if path.stem in LIVE:
             notebook = nbformat.read(ROOT / "tests/twins" / path.name, 4)
             assert [c.source for c in notebook.cells] == [c.source for c in twin(path.stem).cells]

@@ -3,18 +3,12 @@
 import shutil
 
 import pytest
-from helpers import TINY
 from pandas.testing import assert_frame_equal
 
+from cnnvit import evaluate_study, export_study, time_study
 from cnnvit.errors import Refusal
-from cnnvit.notebook.parameters import Parameters
-from cnnvit.notebook.torch_steps import evaluate_study, export_study, time_study
 from cnnvit.records.run import WEIGHTS
 from cnnvit.study.stages import all_stages
-
-
-def on(store):
-    return Parameters(study=str(TINY), runs=str(store.folder), device="cpu")
 
 
 def test_a_run_scores_alone_as_it_does_beside_the_others(study, store, trained, capsys):
@@ -25,8 +19,8 @@ def test_a_run_scores_alone_as_it_does_beside_the_others(study, store, trained, 
     for name in ("eval", "exports"):
         shutil.rmtree(run / name)
 
-    evaluate_study(on(store))
-    export_study(on(store))
+    evaluate_study(study, runs=store.folder, device="cpu")
+    export_study(study, runs=store.folder)
 
     assert "Not trained yet: cnn seed 11, cnn seed 29, vit seed 11." in capsys.readouterr().out
     assert not run.awaits_export(study)
@@ -43,4 +37,4 @@ def test_a_step_without_the_runs_that_it_needs_names_them(study, store, step, ke
     for job in store.jobs(study)[kept:]:
         shutil.rmtree(store.own(job).folder)
     with pytest.raises(Refusal, match=r"Not trained yet: .*vit seed 29\. `cnnvit run`"):
-        step(on(store))
+        step(study, runs=store.folder)

@@ -7,10 +7,10 @@ from helpers import TINY, complete_study, cpu, train
 from test_report import blocks
 from test_training import interrupt
 
+import cnnvit
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.effort import common_setting
 from cnnvit.cli import main
-from cnnvit.notebook import torch_steps
 from cnnvit.pipeline.plan import Plan, find_datasets
 from cnnvit.records import run as files
 from cnnvit.records.status import standings
@@ -37,7 +37,7 @@ def test_every_command_tells_of_a_lost_checkpoint(study, store, job, capsys, los
     assert (NOTICE in Plan(study, find_datasets(study, []), store, False).describe()) == lost
     assert main(["status", str(TINY), "--runs", str(store.folder)]) == 0
     assert (NOTICE in capsys.readouterr().out) == lost
-    torch_steps.train(torch_steps.Training(job, store.own(job), cpu()))
+    cnnvit.plan_run(study, "cnn", 11, runs=store.folder).train(device="cpu")
     assert (NOTICE in capsys.readouterr().out) == lost
 
 

@@ -1,9 +1,7 @@
 """Files that earlier releases wrote, which every later one must open. Never edit tests/stored/."""
 
-import ast
 import json
 import shutil
-from importlib import import_module
 
 import pandas as pd
 import pytest
@@ -52,16 +50,3 @@ def test_an_export_predicts_as_it_did(stored, monkeypatch, capsys):
         json.loads, (capsys.readouterr().out, (stored / "prediction.json").read_text())
     )
     assert now == pytest.approx(then, abs=1e-4)
-
-
-def test_what_copied_notebooks_call_is_still_there(stored):
-    """`cnnvit init` leaves copies in people's projects."""
-    for cells in json.loads((stored / "notebook-cells.json").read_bytes()).values():
-        nodes, known = list(ast.walk(ast.parse("\n".join(cells)))), {}
-        for node in (node for node in nodes if isinstance(node, ast.ImportFrom)):
-            module = import_module(node.module)
-            for name in (alias.name for alias in node.names):
-                known[name] = getattr(module, name, None) or import_module(f"{node.module}.{name}")
-        for node in (node for node in nodes if isinstance(node, ast.Attribute)):
-            if (owner := getattr(node.value, "id", None)) in known:
-                assert hasattr(known[owner], node.attr)

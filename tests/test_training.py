@@ -151,7 +151,7 @@ def test_the_best_epoch_is_kept_and_a_tie_keeps_the_earlier(study, trained):
     assert loop.State(None, None, None, history).best_epoch == 2
     for job in trained.jobs(study):
         run, held = trained.own(job), open_dataset(job.dataset.digest, study.recipe).splits
-        logits = open_scorer(job, run, cpu()).logits(held["validation"].images())
+        logits = open_scorer(job, run, cpu()).logits(held["validation"].images)
         top1 = np.mean(logits.argmax(axis=1) == held["validation"].labels)
         assert top1 == pytest.approx(run.history()["val_top1"].max())
         assert all(value.isfinite().all() for value in load_file(run / files.WEIGHTS).values())

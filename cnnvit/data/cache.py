@@ -118,7 +118,7 @@ def look_into(path: Path, size: int) -> tuple[DataName, Contents]:
 
 
 def _summary(contents: Contents) -> str:
-    return json.dumps(contents.model_dump(include={"classes", "groups", "broken"}))
+    return json.dumps(contents.model_dump(include={"classes", "groups"}))
 
 
 def _replace(path: Path, text: str) -> None:

@@ -2,24 +2,31 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from html import escape
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
 
-from cnnvit.data.cache import AS_PUBLISHED, CONTENTS, cached_folder
+from cnnvit import places
+from cnnvit.data.cache import AS_PUBLISHED, CONTENTS, cached_folder, look_into, prepare
 from cnnvit.data.sources.source import UNSPLIT
 from cnnvit.data.split import divide
-from cnnvit.errors import Refusal
+from cnnvit.errors import Refusal, counted, nearest
 from cnnvit.metrics import Array
-from cnnvit.study.datasets import PUBLISHED
+from cnnvit.study.arguments import checked
+from cnnvit.study.datasets import NAMES, PUBLISHED, DataName
 from cnnvit.study.recipe import Recipe
 
 TEST_FRACTION = 0.2  # of a data set that brings no splits
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Split:
     """Some rows of a memory-mapped file, in stored order: by class, then by pixel hash."""
 
@@ -27,28 +34,63 @@ class Split:
     size: int
     rows: Array
     labels: Array
+    names: Sequence[str] = ()  # of all the file's rows, where the source has any
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: Array | slice) -> "Split":
-        return Split(self.file, self.size, self.rows[index], self.labels[index])
+    def __getitem__(self, index: ArrayLike | slice) -> "Split":
+        """By a slice, a mask or places, such as the index of a frame of scores."""
+        which: Any = index if isinstance(index, slice) else np.atleast_1d(index)
+        return replace(self, rows=self.rows[which], labels=self.labels[which])
 
+    @property
     def images(self) -> Array:
         """(images, size, size, 3) uint8. The file is mapped only while they are copied out."""
         stored = np.memmap(self.file, np.uint8, "r").reshape(-1, self.size, self.size, 3)
         return np.asarray(stored[self.rows])
 
+    @property
+    def paths(self) -> list[str]:
+        """Each image's file, or its name in an archive."""
+        return [self.names[r] if self.names else f"{self.file.stem} image {r}" for r in self.rows]
 
-@dataclass(frozen=True)
+    def __repr__(self) -> str:
+        return f"{counted(len(self), 'image')} of {self.size} pixels: .images, .labels, .paths"
+
+
+@dataclass(frozen=True, repr=False)
 class Dataset:
-    """`classes` and `broken` are those of the last source with these pixels; see DataName."""
+    """Without a `name`, `classes` are those of the last source with these pixels."""
 
     classes: list[str]
     groups: list[str] | None
     splits: dict[str, Split]
-    broken: list[str]  # unreadable images that were left out
     keeps_copies: bool = False  # whether copies played a part in a split that was made here
+    name: DataName | None = None
+
+    def __getitem__(self, split: str) -> Split:
+        if split not in self.splits:
+            raise Refusal(f"There is no split {split!r}. {nearest(split, self.splits)}")
+        return self.splits[split]
+
+    @property
+    def counts(self) -> pd.DataFrame:
+        """A row for each class, and a column for each split."""
+        classes = len(self.classes)
+        counts = {
+            n: np.bincount(split.labels, minlength=classes) for n, split in self.splits.items()
+        }
+        return pd.DataFrame(counts, self.classes)
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{len(split):,} {name}" for name, split in self.splits.items())
+        title = self.name.name if self.name else "Data"
+        return f"{title}: {len(self.classes)} classes; {counts} images"
+
+    def _repr_html_(self) -> str:
+        table = self.counts.to_html(max_rows=12, border=0)
+        return f'<div class="mathjax_ignore"><p>{escape(repr(self))}</p>{table}</div>'
 
     @property
     def split_digest(self) -> str:
@@ -58,6 +100,30 @@ class Dataset:
             held.append(self.splits["test"])
         rows = np.concatenate([split.rows for split in held]).astype("<i8")
         return hashlib.sha256(rows.tobytes()).hexdigest()[:16]
+
+
+@checked
+def load_data(data: str | Path, recipe: Recipe, *, skip_broken: bool = False) -> Dataset:
+    """A built-in data set or your own images, at the recipe's size and split as a study would.
+
+    >>> data = cnnvit.load_data("digits", cnnvit.load_study("demo").recipe)
+    >>> data.classes[:3], data["test"].images.shape
+    (['0', '1', '2'], (359, 16, 16, 3))
+    """
+    name = prepare(str(data), recipe.image_size, skip_broken)
+    found = open_dataset(name.digest, recipe)
+    found = replace(found, name=name, classes=list(name.class_names or found.classes))
+    if str(data) in NAMES:
+        return found
+    _, contents = look_into(path := places.in_project(data), recipe.image_size)
+    for key, split in found.splits.items():
+        names = contents.names[split.file.stem]
+        in_folder = (path / names[0]).is_file()
+        found.splits[key] = replace(split, names=[str(path / n) if in_folder else n for n in names])
+    if name.leaks:
+        leaks = counted(len(name.leaks), "picture")
+        print(f"{leaks} in two splits will flatter the scores. `cnnvit data` names them.")
+    return found
 
 
 def is_cached(digest: str, recipe: Recipe) -> bool:
@@ -77,7 +143,7 @@ def open_dataset(digest: str, recipe: Recipe) -> Dataset:
             f"There are too few different images to make a {small[0]} set. A class needs at least "
             "three that are not near-copies of each other."
         )
-    return Dataset(contents["classes"], contents["groups"], splits, [*contents["broken"]], related)
+    return Dataset(contents["classes"], contents["groups"], splits, related)
 
 
 def _split(folder: Path, recipe: Recipe, plain: bool) -> tuple[dict[str, Split], bool]:

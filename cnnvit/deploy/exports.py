@@ -84,7 +84,7 @@ def real_inputs(job: Job, recipe: Recipe) -> Array:
     """Validation images. Without the data, parts of the two photographs that scikit-learn ships."""
     if is_cached(job.dataset.digest, recipe):
         held = open_dataset(job.dataset.digest, recipe).splits["validation"]
-        images = held[spread(len(held), CHECKED_IMAGES)].images()
+        images = held[spread(len(held), CHECKED_IMAGES)].images
     else:
         from sklearn.datasets import load_sample_images
 
@@ -130,7 +130,7 @@ def _quantise(job: Job, run: Run, dataset: Dataset) -> None:
     if (plain := run.export("onnx")) and plain.failure:
         return _store(run, "int8", None, plain.failure)
     recipe, train = run.recipe(), dataset.splits["train"]
-    images = train[spread(len(train), CALIBRATION_IMAGES)].images()
+    images = train[spread(len(train), CALIBRATION_IMAGES)].images
     inputs = normalised(images, recipe.mean, recipe.std)
     files, reasons = {}, []
     for method in METHODS:
@@ -155,6 +155,6 @@ def _try(job: Job, run: Run, dataset: Dataset, files: dict[str, bytes]) -> Itera
         scorer = Scorer(job, run.recipe(), Exported(content), CPU)
         step, right = settings.batch_size, 0
         for part in (validation[at : at + step] for at in range(0, len(validation), step)):
-            right += int((scorer.logits(part.images()).argmax(axis=1) == part.labels).sum())
+            right += int((scorer.logits(part.images).argmax(axis=1) == part.labels).sum())
         lost = (int(plain.sum()) - right) / len(validation)
         yield Trial(method=method, lost=lost, latency_ms=np.median(timing["samples_ms"]))

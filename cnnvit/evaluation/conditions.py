@@ -1,16 +1,18 @@
 """The images of each evaluation stage, one condition at a time."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from cnnvit.data.corruptions import add_noise, corrupt, noise_field
-from cnnvit.data.dataset import Dataset
+from cnnvit.data.dataset import Dataset, Split
 from cnnvit.data.official import check_official, read_official
 from cnnvit.data.split import spread
+from cnnvit.errors import Refusal, nearest
 from cnnvit.metrics import Array
 from cnnvit.study.schema import Study
-from cnnvit.study.stages import SEVERITIES, Stage, family_condition, sigma_condition
+from cnnvit.study.stages import FAMILIES, SEVERITIES, Stage, family_condition, sigma_condition
 
 CHUNK_VALUES = 2**24  # 64 MiB in fp32, so that memory does not grow with the data set
 
@@ -38,11 +40,30 @@ def chunks(stage: Stage, dataset: Dataset, study: Study) -> Iterator[Chunk]:
         split = dataset.splits[name]
         if stage.kind != "adaptation":  # there, `images` counts training images
             split = split[spread(len(split), stage.images)]
-        step = max(1, CHUNK_VALUES // (3 * size**2))
-        for first in range(0, len(split), step):
-            part = split[first : first + step]
-            for condition, images in _conditions(stage, part.images()):
+        for part in pieces(split):
+            for condition, images in _conditions(stage, part.images):
                 yield Chunk(name, condition, images, part.labels)
+
+
+def pieces(split: Split) -> Iterator[Split]:
+    step = max(1, CHUNK_VALUES // (3 * split.size**2))
+    return (split[first : first + step] for first in range(0, len(split), step))
+
+
+def spoiled(images: Array, condition: str, noise_sigma: float) -> Array:
+    """The images under one condition, by its name in results.csv."""
+    kind, _, level = condition.partition(":")
+    if condition in ("clean", "noise"):
+        return images if condition == "clean" else add_noise(images, noise_sigma)
+    if kind == "sigma" and re.fullmatch(r"0|0?\.\d+", level):
+        return add_noise(images, float(level))
+    if kind in FAMILIES and level in map(str, SEVERITIES):
+        return corrupt(images, kind, int(level))
+    known = ["clean", "noise", "sigma:0.05", *(family_condition(family, 3) for family in FAMILIES)]
+    raise Refusal(
+        f"There is no condition {condition!r}. {nearest(condition, known)} "
+        "Severities run from 1 to 5."
+    )
 
 
 def _conditions(stage: Stage, images: Array) -> Iterator[tuple[str, Array]]:
@@ -62,5 +83,5 @@ def _conditions(stage: Stage, images: Array) -> Iterator[tuple[str, Array]]:
 def adaptation_images(stage: Stage, dataset: Dataset) -> dict[str, Array]:
     """For each variant, the training images that its BatchNorm statistics come from."""
     train = dataset.splits["train"]
-    clean = train[spread(len(train), max(2, stage.images or 0))].images()
+    clean = train[spread(len(train), max(2, stage.images or 0))].images
     return {"bn-adapted": add_noise(clean, stage.sigmas[0]), "bn-control": clean}

@@ -52,6 +52,14 @@ def open_own_split(job: Job, run: Run) -> Dataset:
     return dataset
 
 
+def exact_logits(
+    model: nn.Module, images: Array, recipe: Recipe, machine: Machine, batch_size: int
+) -> Array:
+    """(count, size, size, 3) images, uint8 or 0-1 -> (count, classes)."""
+    with accelerated(model, machine), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        return predict(model, torch.from_numpy(images), recipe, machine, batch_size).numpy()
+
+
 @dataclass(frozen=True)
 class Scorer:
     job: Job
@@ -60,12 +68,8 @@ class Scorer:
     machine: Machine
 
     def logits(self, images: Array) -> Array:
-        """(count, size, size, 3) images, uint8 or 0-1 -> (count, classes)."""
         batch_size = self.job.study.evaluation.batch_size
-        exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-        with accelerated(self.model, self.machine), exact:
-            pixels = torch.from_numpy(images)
-            return predict(self.model, pixels, self.recipe, self.machine, batch_size).numpy()
+        return exact_logits(self.model, images, self.recipe, self.machine, batch_size)
 
     @property
     def has_batch_norm(self) -> bool:

@@ -22,7 +22,7 @@ def gallery(findings: Findings) -> Iterator[Block]:
     test = today.splits["test"]
 
     def pictures(rows: Array) -> tuple[Array, Array]:
-        clean = test[rows].images()
+        clean = test[rows].images
         return clean / 255, add_noise(clean, study.evaluation.noise_sigma)
 
     yield from failures(findings, pictures)

@@ -47,7 +47,7 @@ def load_study(study: Study | str | Path, **keys: Any) -> Study:
         ) from None
     _anchor_paths(keys, places.project())
     keys = {"extends": str(path), **keys}
-    file = _changed() / f"{path.stem}-{digest(keys)[:6]}.yaml"
+    file = _changed() / f"{path.stem}-{digest(repr(keys))[:6]}.yaml"
     if not file.exists():
         file.parent.mkdir(parents=True, exist_ok=True)
         YAML().dump(keys, file)

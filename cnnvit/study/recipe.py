@@ -4,6 +4,7 @@ A run's id leaves out keys at their defaults. So a default never changes, and a 
 must mean what happened before the key existed.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -93,3 +94,9 @@ class Recipe(Tuning):
     def last_epoch(self, best_epoch: int) -> int:
         """The epoch that ends a run, unless a better one than `best_epoch` comes first."""
         return min(self.epochs, best_epoch + (self.patience or self.epochs))
+
+
+def best_epoch(history: Sequence[Mapping[Any, float]]) -> int:
+    """By validation top-1, then macro F1 if recorded, then the earliest; 0 at the start."""
+    scores = [(row["val_top1"], row.get("val_macro_f1", 0)) for row in history]
+    return 1 + scores.index(max(scores)) if scores else 0

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Generator
 
 import pandas as pd
 import torch
@@ -28,13 +28,15 @@ from cnnvit.training.checkpoint import load_checkpoint, restore, save_checkpoint
 from cnnvit.training.device import Machine
 from cnnvit.training.examples import examples
 from cnnvit.training.fast.layers import keep_freed_memory
-from cnnvit.training.loop import State, batch_sizes, fit, seed_epoch, start
-from cnnvit.training.probes import changes, describe_job, fed_recipe, needs_refit, outputs
+from cnnvit.training.loop import State, batch_sizes, fit, needs_refit, seed_epoch, start
+from cnnvit.training.probes import changes, describe_job, fed_recipe, outputs
 
 PROGRESS_SECONDS = 2.0
 
 
-def train_run(job: Job, run: Run, machine: Machine) -> Iterator[Progress]:
+def train_run(
+    job: Job, run: Run, machine: Machine, on_epoch: Callable[[pd.DataFrame], object] | None = None
+) -> Generator[Progress, None, None]:
     """Trains what is left of the run, yielding its progress every few seconds and every epoch."""
     with locked(run / files.LOCK, f"Another process is working on {job.title}."):
         if run.is_complete:
@@ -46,7 +48,9 @@ def train_run(job: Job, run: Run, machine: Machine) -> Iterator[Progress]:
         code = describe_job(job, count).model_copy(update={"split": dataset.split_digest})
         seed_epoch(job.seed, 0)
         model = build_arch(job.study, job.arch, job.dataset.classes)
-        state = start(model, recipe, machine, needs_refit(job, model, count))
+        state = start(
+            model, recipe, machine, needs_refit(model, recipe, count, bool(job.spec.weights))
+        )
         if (run / files.CHECKPOINT).exists():
             saved = load_checkpoint(run / files.CHECKPOINT, job.spec.id)
             then = Code(**saved["code"])
@@ -86,6 +90,8 @@ def train_run(job: Job, run: Run, machine: Machine) -> Iterator[Progress]:
                 state.history[-1] |= {"peak_memory_mib": peak, "attempt": attempt.number}
                 save_checkpoint(run / files.CHECKPOINT, state, job.spec.id, code)
                 _write_history(run, state)
+                if on_epoch:
+                    on_epoch(pd.DataFrame(state.history))
             if epoch_ended or time.monotonic() - reported > PROGRESS_SECONDS:
                 reported = time.monotonic()
                 pace = (reported - started) / (step - first)

@@ -32,7 +32,7 @@ class Streamed:
         return whole
 
     def __getitem__(self, rows: Tensor) -> Tensor:
-        return torch.from_numpy(self.stored[rows.cpu().numpy()].images()).to(self.device)
+        return torch.from_numpy(self.stored[rows.cpu().numpy()].images).to(self.device)
 
     def split(self, batch_size: int) -> Iterator[Tensor]:
         return map(self.__getitem__, torch.arange(len(self.stored)).split(batch_size))
@@ -44,5 +44,5 @@ Examples = tuple[Images, Tensor]  # with their labels
 
 def examples(split: Split) -> Examples:
     few = len(split) * 3 * split.size**2 <= RESIDENT_BYTES
-    images = torch.from_numpy(split.images()) if few else Streamed(split)
+    images = torch.from_numpy(split.images) if few else Streamed(split)
     return images, torch.from_numpy(split.labels)

@@ -6,9 +6,10 @@ The learning rate is a function of the step, and order, augmentation and dropout
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,14 +21,16 @@ from cnnvit.data.augment import channel_statistics, crop_and_flip, draw_views, n
 from cnnvit.data.distort import distort, draw_distortions
 from cnnvit.errors import Refusal
 from cnnvit.metrics import macro_f1
-from cnnvit.study.recipe import Recipe
-from cnnvit.training.batch_norm import REFIT_IMAGES, refit, shuffled_batches
+from cnnvit.study.recipe import Recipe, best_epoch
+from cnnvit.training.batch_norm import REFIT_IMAGES, lags, refit, shuffled_batches
 from cnnvit.training.device import Machine, repeatable
 from cnnvit.training.examples import Examples, Images
 from cnnvit.training.fast.layers import accelerated, place
 from cnnvit.training.fast.replay import Batch, Step, may_replay, replayed
 from cnnvit.training.muon import Muon
 
+Loss = Callable[[Tensor, Tensor], Tensor]  # logits and labels -> one number
+Augment = Callable[[Tensor], Tensor]  # (batch, 3, size, size) from 0 to 1, in and out
 VALIDATION_BATCHES = 4  # at once, where launches would otherwise cost more than the work
 
 
@@ -41,12 +44,12 @@ class State:
     history: list[dict[str, float]] = field(default_factory=list)
     best: dict[str, Tensor] = field(default_factory=dict)
     refits: bool = False  # whether BatchNorm's statistics are measured anew before each validation
+    loss: Loss | None = None  # in place of cross-entropy
+    augment: Augment | None = None  # after the recipe's own
 
     @property
     def best_epoch(self) -> int:
-        """By validation top-1, then macro F1 if recorded, then the earliest; 0 at the start."""
-        scores = [(row["val_top1"], row.get("val_macro_f1", 0)) for row in self.history]
-        return 1 + scores.index(max(scores)) if scores else 0
+        return best_epoch(self.history)
 
 
 def seed_epoch(seed: int, epoch: int) -> None:
@@ -54,7 +57,18 @@ def seed_epoch(seed: int, epoch: int) -> None:
     torch.manual_seed(int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0]))
 
 
-def start(model: nn.Module, recipe: Recipe, machine: Machine, refits: bool = False) -> State:
+def needs_refit(model: nn.Module, recipe: Recipe, train_images: int, pretrained: bool) -> bool:
+    return lags(model, len(batch_sizes(train_images, recipe.batch_size)), recipe.epochs, pretrained)
+
+
+def start(
+    model: nn.Module,
+    recipe: Recipe,
+    machine: Machine,
+    refits: bool = False,
+    loss: Loss | None = None,
+    augment: Augment | None = None,
+) -> State:
     settings: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
     settings["fused"] = machine.device.type != "mps"
     place(model, machine)
@@ -66,7 +80,7 @@ def start(model: nn.Module, recipe: Recipe, machine: Machine, refits: bool = Fal
     else:
         optimiser = torch.optim.AdamW(model.parameters(), **settings)
     scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
-    return State(model, optimiser, scaler, refits=refits)
+    return State(model, optimiser, scaler, refits=refits, loss=loss, augment=augment)
 
 
 def batch_sizes(count: int, batch_size: int) -> list[int]:
@@ -88,11 +102,12 @@ def learning_rate(step: int, steps: int, recipe: Recipe) -> float:
 def _updater(state: State, recipe: Recipe, machine: Machine) -> Step:
     model, optimiser, scaler = state.model, state.optimiser, state.scaler
     compiled = torch.compile(model, dynamic=False) if machine.compiled else model
+    loss_of = state.loss or partial(cross_entropy, label_smoothing=recipe.label_smoothing)
 
     def update(images: Tensor, labels: Tensor) -> Tensor:
         forward = compiled if len(images) == recipe.batch_size else model  # one compilation
         with machine.autocast():
-            loss = cross_entropy(forward(images), labels, label_smoothing=recipe.label_smoothing)
+            loss = loss_of(forward(images), labels)
         scaler.scale(loss).backward()
         scaler.unscale_(optimiser)
         nn.utils.clip_grad_norm_(model.parameters(), recipe.clip_norm)
@@ -104,7 +119,13 @@ def _updater(state: State, recipe: Recipe, machine: Machine) -> Step:
     return update
 
 
-def _batches(train: Examples, recipe: Recipe, machine: Machine, first_step: int) -> Iterator[Batch]:
+def _batches(
+    train: Examples,
+    recipe: Recipe,
+    machine: Machine,
+    first_step: int,
+    augment: Augment | None = None,
+) -> Iterator[Batch]:
     """One epoch's augmented batches. All is drawn at its start, on the CPU."""
     (images, labels), device = train, machine.device
     count, statistics = len(labels), channel_statistics(recipe, device, machine.dtype)
@@ -113,7 +134,11 @@ def _batches(train: Examples, recipe: Recipe, machine: Machine, first_step: int)
     parts = [each.to(device).split(batch_sizes(count, recipe.batch_size)) for each in drawn]
     for step, (rows, view, distortion) in enumerate(zip(*parts, strict=True), first_step):
         x = crop_and_flip(images[rows], view, recipe.crop_padding)
-        yield normalise(distort(x, distortion, recipe, step), statistics), labels[rows]
+        x = distort(x, distortion, recipe, step)
+        if augment:
+            x = (x if x.is_floating_point() else x / 255).permute(0, 3, 1, 2)
+            x = augment(x).permute(0, 2, 3, 1)
+        yield normalise(x, statistics), labels[rows]
 
 
 def _set_rate(optimiser: torch.optim.Optimizer, lr: float) -> None:
@@ -129,7 +154,7 @@ def fit(
     validation: Examples,
     machine: Machine,
     turn: AbstractContextManager[Any] | None = None,
-) -> Iterator[tuple[int, bool]]:
+) -> Generator[tuple[int, bool], None, None]:
     """Trains the epochs that are left. Yields the steps done, and whether an epoch just ended.
 
     Replayed steps leave a card no idle time to share, so an epoch of them waits for its `turn`.
@@ -152,7 +177,7 @@ def fit(
                 seed_epoch(seed, epoch)
                 loss_sum = torch.zeros((), device=machine.device, dtype=machine.dtype)
                 model.train()
-                for images, labels in _batches(train, recipe, machine, step):
+                for images, labels in _batches(train, recipe, machine, step, state.augment):
                     _set_rate(state.optimiser, lr := learning_rate(step, steps, recipe))
                     loss_sum += (replay or update)(images, labels) * len(images)
                     step += 1

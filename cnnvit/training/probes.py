@@ -16,9 +16,8 @@ from cnnvit.records.formats import Code
 from cnnvit.records.provenance import disagreements, training_fingerprint
 from cnnvit.study.identity import Job
 from cnnvit.study.recipe import Recipe
-from cnnvit.training.batch_norm import lags
 from cnnvit.training.device import Machine
-from cnnvit.training.loop import batch_sizes, fit, seed_epoch, start
+from cnnvit.training.loop import fit, needs_refit, seed_epoch, start
 
 EXACT = Machine(torch.device("cpu"), "fp64")
 OUTPUT_TOLERANCE = 1e-3  # of an image's largest logit; in fp32, CPUs differ by about 1e-6
@@ -36,19 +35,13 @@ def fed_recipe(job: Job) -> Recipe:
     return job.spec.recipe.fed(trained_with(entry.model, entry.weights))
 
 
-def needs_refit(job: Job, model: nn.Module, train_images: int) -> bool:
-    recipe = job.spec.recipe
-    steps = len(batch_sizes(train_images, recipe.batch_size))
-    return lags(model, steps, recipe.epochs, pretrained=bool(job.spec.weights))
-
-
 def describe_job(job: Job, train_images: int, fair: bool = True) -> Code:
     """Unless `fair`, as before 0.4.0: with the maker's own head, and running statistics."""
     make = partial(build_arch, job.study, job.arch, job.dataset.classes, fair=fair)
     recipe = job.spec.recipe
 
     def refits(model: nn.Module) -> bool:
-        return fair and needs_refit(job, model, train_images)
+        return fair and needs_refit(model, recipe, train_images, bool(job.spec.weights))
 
     probe = partial(_probe, make, refits, fed_recipe(job), job.dataset.classes, images=8, epochs=2)
     losses = probe()
