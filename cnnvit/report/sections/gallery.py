@@ -48,7 +48,7 @@ def failures(findings: Findings) -> Iterator[Block]:
         if len(rows):
             titles = [short(evidence.data.classes[label]) for label in labels[rows]]
             caption = f"{about} Seed {study.seeds[0]}; answers are clean | noisy."
-            clean = today.splits["test"][rows].images()
+            clean = today["test"][rows].images
             noisy = add_noise(clean, study.evaluation.noise_sigma)
             yield Plot(name, caption, partial(picture_pairs, clean / 255, noisy, titles, notes))
 
