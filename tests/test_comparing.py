@@ -15,10 +15,9 @@ from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.intervals import Interval, difference_interval, mean_interval, seed_sample
 from cnnvit.errors import Refusal
 from cnnvit.models.budget import check_budget
-from cnnvit.notebook import reporting
-from cnnvit.notebook.parameters import read_parameters
 from cnnvit.report.blocks import Plot, Table
-from cnnvit.report.sections import answer, baseline, reproduction, tiers, training
+from cnnvit.report.report import load_report
+from cnnvit.report.sections import answer, overview, published, training
 from cnnvit.study.load import load_study
 from cnnvit.study.schema import Claim
 
@@ -94,12 +93,12 @@ def test_each_claim_is_measured_on_the_records(evidence):
 
 def test_the_table_names_our_hardware_and_gives_causes_only_where_we_differ(tmp_path, trained):
     (evidence,) = collect(variant(tmp_path, PUBLISHED), trained)
-    made = blocks(evidence, reproduction.reproduction)
+    made = blocks(evidence, published.reproduction)
     table = named(made)[Table, "reproduction"].data
     assert table["Published"].tolist() == ["500", "higher", "1, 3", "3"]
     assert table["Timed on"].tolist() == ["", "", "", str(evidence.timed["cnn"][0].hardware)]
     assert "Too good." in text(made) and "Never shown." not in text(made)
-    untimed = named(blocks(replace(evidence, timings=[]), reproduction.reproduction))
+    untimed = named(blocks(replace(evidence, timings=[]), published.reproduction))
     assert untimed[Table, "reproduction"].data["Verdict"].iloc[-1] == "not measured"
 
 
@@ -128,7 +127,7 @@ def test_against_a_baseline_compute_is_drawn_and_a_swap_reverses_the_findings(tm
     swapped = recast(before, {"cnn": "vit", "vit": "cnn"})
     swapped = replace(swapped, study=swapped.study.model_copy(update={"path": TINY}))
     paper = (before.study, Findings(before))
-    made = named(blocks(swapped, lambda findings: baseline.against(findings, *paper)))
+    made = named(blocks(swapped, lambda findings: published.against(findings, *paper)))
     flops, seconds = (axis.lines for axis in made[Plot, "compute"].figure.axes)
     runs = before.records["vit"]
     examples = before.data.counts["train"] * np.arange(1, 4)
@@ -136,21 +135,17 @@ def test_against_a_baseline_compute_is_drawn_and_a_swap_reverses_the_findings(tm
     clock = np.mean([run.history["train_seconds"].sum() for run in runs])
     assert seconds[1].get_xydata()[0] == pytest.approx([clock, 100 * before.scores("vit").mean()])
 
-    same = named(blocks(before, lambda findings: baseline.survival(findings, *paper)))
+    same = named(blocks(before, lambda findings: published.survival(findings, *paper)))
     opposite = {"survives": "is reversed", "is reversed": "survives", "is a tie": "is a tie"}
     fates = [tables[Table, "survival"].data["The order"].tolist() for tables in (same, made)]
     assert [opposite[fate] for fate in fates[0]] == fates[1] != fates[0]
 
 
 @pytest.mark.parametrize("data", ["", "data: cifar10"])
-def test_a_baseline_without_runs_still_lends_its_claims_on_the_same_data(
-    tmp_path, trained, monkeypatch, data
-):
+def test_a_baseline_without_runs_still_lends_its_claims_on_the_same_data(tmp_path, trained, data):
     variant(tmp_path, f"seeds: [5]\n{data}{PUBLISHED}", "other")
-    study, shown = variant(tmp_path, "baseline: other.yaml"), []
-    monkeypatch.setattr(reporting, "show_blocks", lambda made, *_: shown.extend(made))
-    parameters = read_parameters(study=str(study.path), runs=str(trained.folder))
-    reporting.open_report(parameters).show_against(baseline.against)
+    study = variant(tmp_path, "baseline: other.yaml")
+    shown = load_report(study, trained.folder).section("baseline").blocks
     made = named(shown)
     assert "The study other has no complete results" in text(shown)
     assert made[Table, "compute"].data["Study"].tolist() == [study.name] * 2
@@ -158,7 +153,7 @@ def test_a_baseline_without_runs_still_lends_its_claims_on_the_same_data(
         assert (Table, "survival") not in made
     else:
         columns = made[Table, "survival"].data.columns.tolist()
-        assert columns == ["Figure", "Published", "In this study", "The order"]
+        assert columns == ["Figure", "Published", "In this study", "Low", "High", "The order"]
 
 
 def test_each_tier_has_its_own_budget(tmp_path):
@@ -178,7 +173,7 @@ def in_two_tiers(evidence):
 
 def test_each_tier_has_its_own_answer_and_the_figure_its_intervals(evidence):
     four = in_two_tiers(evidence)
-    made = blocks(four, answer.answer, tiers.sizes, training.budgets)
+    made = blocks(four, answer.answer, overview.sizes, training.budgets)
     assert "Within high: It is a tie between c and d." in text(made)
     found = named(made)
     assert found[Table, "budgets"].data["Over the fewest (%)"].tolist()[2:] == [0, 0]
@@ -189,20 +184,18 @@ def test_each_tier_has_its_own_answer_and_the_figure_its_intervals(evidence):
     scores = evidence.scores("vit", condition="noise")
     own = difference_interval(scores, np.zeros_like(scores))
     params = evidence.records["vit"][0].completion.params
-    bars = [
-        bar
-        for kind in found[Plot, "sizes"].figure.axes[1].collections
-        for bar in kind.get_segments()
-    ]
-    (bar,) = [bar for bar in bars if bar[0, 0] == params]
+    axis = found[Plot, "sizes"].figure.axes[1]
+    corners = np.vstack([path.vertices for band in axis.collections for path in band.get_paths()])
     low, high = np.clip([100 * own.low, 100 * own.high], 0, 100)
-    np.testing.assert_allclose(bar, [[params, low], [params, high]])
+    np.testing.assert_allclose(np.unique(corners[corners[:, 0] == params, 1]), [low, high])
+    points = np.vstack([line.get_xydata() for line in axis.lines])
+    assert points[points[:, 0] == params, 1] == pytest.approx([100 * scores.mean()])
 
 
 def test_a_models_own_interval_ends_where_the_possible_values_do(evidence, monkeypatch):
     wide = seed_sample([0.1, 0.9])
     monkeypatch.setattr(Findings, "sample", lambda *_: wide)
-    table = named(blocks(in_two_tiers(evidence), tiers.sizes))[Table, "sizes"].data
+    table = named(blocks(in_two_tiers(evidence), overview.sizes))[Table, "sizes"].data
     accuracies = table[table["Measure"].str.contains("top-1")]
     assert accuracies[["Low", "Mean", "High"]].values.tolist() == [[0, 50, 100]] * 8
 
@@ -244,5 +237,7 @@ def test_across_tiers_accuracy_chooses_among_the_tiers_choices(trained):
 
 
 def test_a_studys_caution_comes_before_its_answer(tmp_path, trained):
-    (evidence,) = collect(variant(tmp_path, "note: Shortened."), trained)
-    assert text(blocks(evidence, answer.answer)).startswith("Shortened.")
+    study = variant(tmp_path, 'note: "Shortened,\\nsadly.\\n\\nHere is how."')
+    first, second, *_, last = str(load_report(study, trained.folder).answer).splitlines()
+    assert (first, last) == ("Shortened, sadly.", "Here is how.")
+    assert second.startswith(("Choose", "It is a tie"))

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
-from helpers import ROOT
+from helpers import ROOT, run_cells
 
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.findings import Findings
-from cnnvit.analysis.story import untrue
 from cnnvit.errors import Refusal
+from cnnvit.pipeline.publish import NOT_BORNE_OUT
 from cnnvit.records.store import Store
-from cnnvit.report.sections import essay
+from cnnvit.report.report import Report
 from cnnvit.study.load import load_study
 
 STUDY = "paper"
@@ -45,30 +45,31 @@ ADAPTED, CONTROL = ("bn-adapted", "test", "noise"), ("bn-control", "test", "nois
         (ADAPTED, ("cnn", CONTROL), "noisy BatchNorm statistics help the CNN"),
     ],
 )
-def test_a_claim_that_the_records_deny_is_refused(evidence, key, taken_from, premise):
+def test_a_claim_that_the_records_deny_is_refused(evidence, key, taken_from, premise, monkeypatch):
     denied = with_cnn_scores(evidence, key, taken_from)
-    assert untrue(denied) == [premise]
-    with pytest.raises(Refusal, match=premise):
-        list(essay.question(denied))
+    with pytest.raises(Refusal, match=f"^{NOT_BORNE_OUT} {premise}. That is not so"):
+        run_cells("essay", Report([denied]), monkeypatch)
 
 
-def test_other_models_get_no_essay(study, store):
-    assert untrue(Findings(*collect(study, store)))
+def test_other_models_get_no_essay(study, store, monkeypatch):
+    with pytest.raises(Refusal, match=NOT_BORNE_OUT):
+        run_cells("essay", Report([Findings(*collect(study, store))]), monkeypatch)
 
 
-def test_its_figures_are_those_of_the_csv_files(evidence):
-    findings, folder = Findings(evidence), ROOT / "reports" / STUDY
+def test_its_figures_are_those_of_the_csv_files(evidence, monkeypatch):
+    study = evidence.study.model_copy(update={"note": "<b>"})
+    _, shown = run_cells("essay", Report([Findings(replace(evidence, study=study))]), monkeypatch)
+    told, folder = " ".join(html.data for html in shown), ROOT / "reports" / STUDY
+    assert "&lt;b&gt;" in told and "names CNN" in told
     results = pd.read_csv(folder / "results.csv").query("split == 'test'")
     mean = results.groupby(["arch", "variant", "condition", "metric"])["value"].mean()
     clean, noisy = (mean["cnn", "base", condition, "top1"] for condition in ("clean", "noise"))
     regained = (mean["cnn", "bn-adapted", "noise", "top1"] - noisy) / (clean - noisy)
-    assert f"wins back {regained:.0%} of" in next(essay.batch_norm(findings)).text
+    assert f"wins back {regained:.0%} of" in told
     lost = mean["cnn", "base", "noise", "classes_at_zero"]
-    assert f"CNN never gets {lost:.0f} of" in next(essay.collapse(findings)).text
+    assert f"CNN never gets {lost:.0f} of" in told
 
     timings = pd.read_csv(folder / "timing.csv")
     latency = timings.pivot_table("p50_ms", ["hardware", "runtime"], "arch")
     ratio = latency["vit"] / latency["cnn"]
-    assert (
-        f"from {ratio.min():.1f} to {ratio.max():.1f} times" in next(essay.runtime(findings)).text
-    )
+    assert f"from {ratio.min():.1f} to {ratio.max():.1f} times" in told

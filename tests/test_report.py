@@ -1,10 +1,11 @@
 import csv
 import os
-import re
 import shutil
 import subprocess
 from dataclasses import replace
+from functools import partial
 
+import nbformat
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,36 +15,15 @@ from matplotlib.text import Text
 
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.findings import Findings
-from cnnvit.notebook.gallery import gallery
 from cnnvit.records.formats import Completion
 from cnnvit.report import style
-from cnnvit.report.blocks import Plot, Prose, Table
-from cnnvit.report.sections import (
-    accuracy,
-    answer,
-    choice,
-    confidence,
-    deployment,
-    explore,
-    mistakes,
-    overview,
-    provenance,
-    robustness,
-    runtime,
-    training,
-)
+from cnnvit.report.blocks import Plot, Prose, Section, Table
+from cnnvit.report.page import render_page
+from cnnvit.report.report import SECTIONS
+from cnnvit.report.sections import answer, overview, robustness, training
+from cnnvit.study.load import load_study
 from cnnvit.study.schema import Weights
 
-SECTIONS = (
-    *(answer.answer, training.budgets, training.curves, runtime.runtime, gallery),
-    *(accuracy.accuracy, accuracy.differences, accuracy.classes),
-    *(confidence.calibration, confidence.abstaining),
-    *(robustness.noise_sweep, robustness.corruptions, robustness.adaptation),
-    *(mistakes.collapse, mistakes.coarse_groups, mistakes.confusions),
-    *(choice.score, choice.flips, choice.acceptability, choice.pareto),
-    *(deployment.speeds, deployment.accuracies, deployment.verdicts),
-    *(provenance.provenance, provenance.limits),
-)
 AWKWARD = ["<b>", "50%_a&b", "$x$", "=1+1", r"$\frac$", "[1]", "*a|b*", "_é", "#{~^}", "NA"]
 PUBLISHED = ROOT / "reports" / "paper"
 
@@ -88,9 +68,11 @@ def recast(evidence, models, seeds=2, classes=None, **selection):
 
 
 def blocks(evidence, *sections):
-    with style.theme():
-        findings = Findings(evidence)
-        return [block for section in sections or SECTIONS for block in section(findings)]
+    """Of these section functions, or else of the whole report."""
+    findings = Findings(evidence)
+    if sections:
+        return [block for section in sections for block in section(findings)]
+    return [block for name in SECTIONS for block in SECTIONS[name]([findings])]
 
 
 def text(made):
@@ -143,10 +125,14 @@ def test_the_heat_map_has_each_family_and_severity_in_its_place(evidence, made):
 
 def test_bars_and_intervals_show_the_findings(evidence, made):
     findings = Findings(evidence)
-    stacked, parts = made[Plot, "score"].figure.axes
+    (stacked,), (parts,) = (made[Plot, name].figure.axes for name in ("score", "answer"))
     ends = [bar.get_x() + bar.get_width() for bar in stacked.containers[-1]]
     assert ends == pytest.approx(findings.choice.scores.tolist())
-    assert sum(parts.containers[0].datavalues) == pytest.approx(ends[0] - ends[1])
+    *criteria, together = parts.containers[0].datavalues
+    assert criteria == pytest.approx(findings.choice.margin_parts.tolist())
+    assert together == pytest.approx(ends[0] - ends[1])
+    margin = findings.closest("score").interval
+    assert parts.collections[0].get_segments()[-1][:, 0] == pytest.approx([margin.low, margin.high])
     (span,) = made[Plot, "differences"].figure.axes[0].collections[0].get_segments()
     clean = findings.closest("clean").interval
     assert span[:, 0] == pytest.approx([100 * clean.low, 100 * clean.high])
@@ -161,7 +147,7 @@ def test_bars_and_intervals_show_the_findings(evidence, made):
 
 
 def test_groups_pool_their_classes_images(evidence):
-    plot, table = blocks(recast(evidence, {"A": "cnn"}), mistakes.coarse_groups)
+    plot, table = blocks(recast(evidence, {"A": "cnn"}), robustness.coarse_groups)
     even = 100 * evidence.scores("cnn")[:, evidence.labels["test", "clean"] % 2 == 0].mean()
     row = table.data["Group"].tolist().index("$g$")
     assert table.data.at[row, "A, clean"] == pytest.approx(even)
@@ -246,31 +232,19 @@ def test_data_sets_stand_side_by_side_and_twins_are_compared(evidence):
     assert [*overview.data_sets(alone), *overview.pretraining(alone)] == []
 
 
-def test_the_explorer_follows_its_controls(evidence):
-    findings, rule = Findings(evidence), evidence.study.selection
-    for criterion, column, pick in (("clean", "clean", "idxmax"), ("params", "params", "idxmin")):
-        changed = rule.model_copy(update={"weights": Weights(**{criterion: 1})})
-        winner = evidence.label(findings.figures[column].agg(pick))
-        assert re.search(f"(Choose|Take) {winner}", text(explore.what_if(findings, changed)))
-    (plot,) = explore.one_class(findings, 3, "snow")
-    threes = evidence.scores("cnn", condition="snow:5")[:, evidence.labels["test", "snow:5"] == 3]
-    assert plot.figure.axes[0].lines[0].get_xydata()[-1] == pytest.approx([5, 100 * threes.mean()])
-
-
 @pytest.fixture(scope="module")
 def awkward(evidence, tmp_path_factory):
     """A whole report's files, with names that mean something in HTML, LaTeX or a spreadsheet."""
     out, names = tmp_path_factory.mktemp("awkward"), ["=<b>&", r"_$\frac$"]
     made = blocks(recast(evidence, dict(zip(names, ("cnn", "vit"), strict=True)), classes=AWKWARD))
-    with style.theme():
-        return out, made, [bundle for block in made for bundle in block.outputs(out, "")]
+    Section(made).save(out)
+    return out, made, "".join(b._repr_html_() for b in made if not isinstance(b, Plot))
 
 
 def test_names_stay_text_in_pages_figures_and_spreadsheets(awkward):
-    out, made, bundles = awkward
-    html = "".join(bundle.get("text/html", "") for bundle in bundles)
+    out, made, html = awkward
     assert "&lt;b&gt;" in html and "<b>" not in html
-    curves = next(block for block in made if isinstance(block, Plot))
+    curves = next(b for b in made if isinstance(b, Plot) and b.name == "learning-curves")
     assert r"_$\frac$" in [label.get_text() for label in curves.figure.findobj(Text)]
     for file in out.glob("tables/*.csv"):
         cells = [cell for row in csv.reader(file.read_text("utf-8").splitlines()) for cell in row]
@@ -300,8 +274,10 @@ def test_every_latex_table_compiles(awkward, tmp_path):
     assert done.returncode == 0, done.stdout[-1500:]
 
 
-@pytest.mark.skipif(not shutil.which("chromedriver"), reason="chromedriver is not installed")
-def test_the_page_stands_alone_in_chromium(tmp_path):
+@pytest.fixture
+def browser(tmp_path):
+    if not shutil.which("chromedriver"):
+        pytest.skip("chromedriver is not installed")
     from selenium.webdriver import Chrome, ChromeOptions, ChromeService
 
     options = ChromeOptions()
@@ -311,29 +287,48 @@ def test_the_page_stands_alone_in_chromium(tmp_path):
         options.add_argument(f"--{flag}")
     options.add_argument(f"--user-data-dir={tmp_path / 'profile'}")
     options.binary_location = shutil.which("chromium") or ""
+    with Chrome(options, ChromeService(shutil.which("chromedriver"))) as opened:
+        yield opened
+
+
+def every(browser, selector, value):
+    script = f"return [...document.querySelectorAll('{selector}')].map(e => {value})"
+    return browser.execute_script(script)
+
+
+def test_the_page_stands_alone_in_chromium(browser, tmp_path):
     shutil.copy(PUBLISHED / "report.html", page := tmp_path / "alone.html")
-    with Chrome(options, ChromeService(shutil.which("chromedriver"))) as browser:
+    browser.get(page.as_uri())
+    each = partial(every, browser)
+    widths = each("img", "e.naturalWidth")
+    assert len(widths) == len(list(PUBLISHED.glob("figures/*.png"))) and min(widths) > 1000
+    assert len(each("table", "1")) == len(list(PUBLISHED.glob("tables/*.csv")))
+    assert each("nav a", "e.hash") == each("h2", "'#' + e.id")
+    assert each("h2", "e.textContent")[0] == "The answer"
+    assert "a margin of 0.0128" in each(".answer", "e.textContent")[0]
+    assert each("script, link, pre", "1") == [] and "report.section" not in browser.page_source
+    for width in (1400, 500):
+        browser.set_window_size(width, 900)
+        assert each("html", "e.scrollWidth <= e.clientWidth") == [True]
+        tables = each(".table", "[e.querySelectorAll('tr').length, e.scrollHeight, e.clientHeight]")
+        assert all((whole > shown + 1) == (rows > 25) for rows, whole, shown in tables)
+    assert browser.get_log("browser") == []
+
+
+def test_the_first_screen_has_the_answer_and_one_picture(browser, tmp_path):
+    executed = nbformat.read(ROOT / "notebooks/aggregate.ipynb", 4)
+    (page := tmp_path / "page.html").write_text(
+        render_page(load_study("paper"), [executed]), "utf-8"
+    )
+    for width, height in ((1280, 800), (390, 750)):
+        screen = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
         browser.get(page.as_uri())
-
-        def each(selector, value):
-            script = f"return [...document.querySelectorAll('{selector}')].map(e => {value})"
-            return browser.execute_script(script)
-
-        widths = each("img", "e.naturalWidth")
-        assert len(widths) == len(list(PUBLISHED.glob("figures/*.png"))) and min(widths) > 1000
-        assert len(each("table", "1")) == len(list(PUBLISHED.glob("tables/*.csv")))
-        assert each("nav a", "e.hash") == each("h2", "'#' + e.id")
-        assert each("h2", "e.textContent")[0] == "The answer"
-        assert "Under the study's weights" in each(".answer", "e.textContent")[0]
-        assert each("script, link, pre", "1") == [] and "report.show" not in browser.page_source
-        for width in (1400, 500):
-            browser.set_window_size(width, 900)
-            assert each("html", "e.scrollWidth <= e.clientWidth") == [True]
-            tables = each(
-                ".table", "[e.querySelectorAll('tr').length, e.scrollHeight, e.clientHeight]"
-            )
-            assert all((whole > shown + 1) == (rows > 25) for rows, whole, shown in tables)
-        assert browser.get_log("browser") == []
+        first, second, *_ = every(browser, "img", "e.getBoundingClientRect().toJSON()")
+        assert first["bottom"] <= height < second["top"] and first["right"] <= width
+        (told,) = every(browser, ".answer", "[e.textContent, e.getBoundingClientRect().bottom]")
+        assert told[0].startswith("Choose CNN. Its lead is too") and told[1] < first["top"]
+    assert "cell of your own" not in browser.page_source
 
 
 def test_the_curves_mark_the_kept_epoch_even_if_an_earlier_one_was_as_accurate(study, store):

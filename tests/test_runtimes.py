@@ -239,7 +239,7 @@ def test_another_machines_timings_become_a_profile_to_choose_by(
     (table,) = deployment.verdicts(there)
     assert table.data["Hardware"].nunique() == 2
     for name in ("jetson", "cores"):  # none has that name, and both have this
-        told = " ".join(b.text for b in answer.answer(under(f"runtime: onnx, hardware: {name}")))
+        told = next(answer.answer(under(f"runtime: onnx, hardware: {name}"))).text
         assert f"no single timing fits ONNX Runtime fp32 on {name!r}" in told and "Pi <5>" in told
 
 

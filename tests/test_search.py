@@ -4,6 +4,7 @@ import shutil
 
 import pandas as pd
 import pytest
+from cnnvit.notebook.torch_steps import plan_training
 from helpers import complete_study, reseal, train, variant
 from test_report import blocks, text
 
@@ -11,7 +12,6 @@ from cnnvit.analysis.collect import collect
 from cnnvit.cli import main
 from cnnvit.errors import Refusal
 from cnnvit.notebook.parameters import read_parameters
-from cnnvit.notebook.torch_steps import plan_training
 from cnnvit.pipeline import run as driver
 from cnnvit.pipeline.plan import Plan, find_datasets
 from cnnvit.records import run as files
@@ -19,7 +19,7 @@ from cnnvit.records.files import write_atomic
 from cnnvit.records.formats import Completion
 from cnnvit.records.store import Store
 from cnnvit.report.blocks import Table
-from cnnvit.report.sections import provenance, search
+from cnnvit.report.sections import provenance, training
 
 SEARCH = """
 search: {lr: [1e-7, 1e-2]}
@@ -112,10 +112,10 @@ def test_a_run_trains_the_missing_trial_and_then_the_winners_seeds(searched, tmp
 
 def test_the_report_shows_every_trial_and_the_compute(searched):
     study, store = searched
-    made = blocks(collect(study, store)[0], search.search, provenance.limits)
+    made = blocks(collect(study, store)[0], training.search, provenance.limits)
     (table,) = (block.data for block in made if isinstance(block, Table))
     runs = [store.own(trial) for trial in store.trials(study)]
-    assert table[search.TOP1].tolist() == [100 * run.history()["val_top1"].max() for run in runs]
+    assert table[training.TOP1].tolist() == [100 * run.history()["val_top1"].max() for run in runs]
     assert table["Winner"].tolist() == ["", "yes"] * 2
     flops = [6 * r.completion().macs * 3 * r.completion().data.counts["train"] for r in runs]
     assert (1e12 * table["TFLOPs"]).tolist() == pytest.approx(flops)

@@ -6,16 +6,16 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import variant, write_study
+from helpers import run_cells, variant, write_study
 from sklearn.metrics import balanced_accuracy_score
 from test_report import blocks, recast, text, weighted
 
 from cnnvit import metrics
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.findings import Findings
-from cnnvit.notebook import explore, one_run
-from cnnvit.report.blocks import Plot, Prose, Table, markdown_text
+from cnnvit.report.blocks import Plot, Prose, Section, Table, markdown_text
 from cnnvit.report.card import model_card
+from cnnvit.report.report import Report
 from cnnvit.report.sections import accuracy, answer, choice, deployment, provenance
 from cnnvit.report.verdict import recommendation
 from cnnvit.study.load import load_study
@@ -81,7 +81,9 @@ CLOSE = {"big": (9000, wrong(20)), "small": (100, wrong(24, start=100))}
 
 def test_accuracy_chooses_among_unequal_models_unless_the_study_sets_weights(real):
     arch, words = told(staged(real, UNEQUAL))
-    assert arch == "big" and words.startswith("Choose big. In balanced accuracy on validation")
+    assert arch == "big" and words.startswith(
+        "Choose big. Its lead is too large to be luck. In balanced accuracy on validation"
+    )
     assert told(weighted(staged(real, UNEQUAL)))[0] == "small"
     assert told(staged(real, UNEQUAL, max_params=8000))[0] == "small"
 
@@ -157,31 +159,33 @@ def test_a_majority_predictor_is_never_recommended_and_the_baseline_is_shown(rea
     assert "none is recommended" in card and "Top-1 of the majority baseline" in card
 
 
+def test_the_first_picture_has_each_models_balanced_accuracy_and_says_who_is_chosen(real):
+    (axis,) = Report([Findings(staged(real, UNEQUAL))]).figure("answer").axes
+    names = [label.get_text() for label in axis.get_yticklabels()]
+    assert names == ["big (chosen)", "small", "dead (excluded)"]
+    assert axis.containers[0].datavalues == pytest.approx([95, 80, 50])
+
+
+def test_the_answer_says_where_an_eligible_rival_does_better(real):
+    models = {"a": (100, wrong(20)), "b": (100, wrong(80))}
+    but = "a gets 95.0% of the test images of digits right. But b does better"
+    assert but in text(blocks(staged(real, models, ms={"a": 9}), answer.answer))
+    for limit, busy, named in ((None, 0, True), (None, 1, False), (150, 0, False)):
+        larger = staged(
+            real, models | {"b": (200, wrong(80))}, ms={"a": 9}, busy=busy, max_params=limit
+        )
+        assert ("in speed" in text(blocks(larger, answer.answer))) == named
+
+
 def test_even_classes_get_no_baseline(real):
     assert "baseline" not in text(blocks(real, answer.answer))
 
 
-def test_train_notebook_is_not_fooled_by_the_majority(study, trained, monkeypatch, capsys):
-    job, shown = trained.jobs(study)[0], []
-    monkeypatch.setattr(one_run, "show_blocks", shown.extend)
-    for answers, said in ((RARE, "yes"), (0 * RARE, "NO")):
-        columns = metrics.per_image(np.eye(10)[answers], RARE) | {"correct": answers == RARE}
-        splits = dict.fromkeys(("validation", "test"), columns)
-        monkeypatch.setattr(one_run, "_scored", lambda *_, splits=splits: splits)
-        one_run.print_checks(job, trained.own(job))
-        assert f"above chance: {said}" in capsys.readouterr().out
-    one_run.show_results(job, trained.own(job))
-    row = shown[-1].data.iloc[0]
-    assert row[["Majority baseline", "Balanced top-1"]].tolist() == pytest.approx([0.95, 0.5])
-
-
 def sliders(evidence, monkeypatch):
     """The explorer's controls by their descriptions, and each drawing that it has made."""
-    boxes, drawn = [], []
-    monkeypatch.setattr(explore, "display", boxes.append)
-    monkeypatch.setattr(explore, "show_blocks", lambda made: drawn.append(list(made)))
-    explore.weigh(SimpleNamespace(findings=[Findings(evidence)]))
-    return {control.description: control for control in boxes[0].children[:-1]}, drawn
+    names, shown = run_cells("explore", Report([Findings(evidence)]), monkeypatch)
+    shown[:] = [each for each in shown if isinstance(each, Section)]
+    return {control.description: control for control in names["controls"].values()}, shown
 
 
 @pytest.mark.parametrize("scored", [False, True])
@@ -190,7 +194,7 @@ def test_every_door_gives_the_same_verdict(real, monkeypatch, models, scored):
     evidence = weighted(staged(real, models)) if scored else staged(real, models)
     arch, (words,) = recommendation(Findings(evidence))
     _, (explored,) = sliders(evidence, monkeypatch)
-    for made in (blocks(evidence, answer.answer), blocks(evidence, choice.score), explored):
+    for made in (blocks(evidence, answer.answer), blocks(evidence, choice.score), explored.blocks):
         assert [b.text for b in made if getattr(b, "kind", "") == "answer"] == [words]
     (table,) = blocks(evidence, deployment.verdicts)
     cell = table.data["Choice"][0]
@@ -203,13 +207,17 @@ def test_every_door_gives_the_same_verdict(real, monkeypatch, models, scored):
 def test_the_sliders_change_the_rule_and_never_pick_a_guesser(real, monkeypatch):
     controls, drawn = sliders(staged(real, UNEQUAL), monkeypatch)
     for name, value, start in (
-        ("size", 1, "Choose small. Under"),
-        ("size", 0, "Choose big. In balanced"),
-        ("most parameters", 500, "Choose small, the only"),
-        ("most parameters", 50, "No model is eligible"),
+        (
+            "params",
+            1,
+            "Choose small. Its lead is too large to be luck. Weighing clean accuracy and size",
+        ),
+        ("params", 0, "Choose big. Its lead is too large to be luck. In balanced"),
+        ("max_params", 500, "Choose small, the only"),
+        ("max_params", 50, "No model is eligible"),
     ):
         controls[name].value = value
-        assert drawn[-1][0].text.startswith(start)
+        assert str(drawn[-1]).startswith(start)
 
 
 @pytest.mark.parametrize(
@@ -260,5 +268,6 @@ def test_names_and_leaks_come_from_the_data_as_it_is_now(real, tmp_path):
         assert "The scores are flattered: 30 pictures" in words
     assert "<b>" not in card and "flattered" not in text(blocks(real, answer.answer))
     (table,) = (b for b in blocks(evidence, provenance.provenance) if getattr(b, "most_rows", 0))
-    assert table.outputs(tmp_path, "")[0]["text/html"].count("&lt;b&gt;") == 20
+    assert table._repr_html_().count("&lt;b&gt;") == 20
+    Section([table]).save(tmp_path)
     assert list(pd.read_csv(tmp_path / "tables/leaks.csv").itertuples(False, None)) == list(leaks)

@@ -51,7 +51,10 @@ class Prose:
         if self.kind == "question":  # the page lists it in its contents
             return f"<h2>{escape(self.text)}</h2>"
         tag = "h3" if self.kind == "heading" else "p"
-        return f'<{tag} class="{self.kind} {NO_MATH}">{escape(self.text)}</{tag}>'
+        text = escape(self.text)
+        if self.kind == "answer":  # its first sentence names the model
+            text = re.sub(r"^.*?\.(?= |$)", r"<strong>\g<0></strong>", text)
+        return f'<{tag} class="{self.kind} {NO_MATH}">{text}</{tag}>'
 
 
 @dataclass(frozen=True)

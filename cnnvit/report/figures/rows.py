@@ -20,7 +20,7 @@ def answer_bars(table: pd.DataFrame, title: str, unit: str, mark: float = 0) -> 
     height = 0.75 + 0.1 * len(table) + 0.12 * lines
     figure = Figure((PHONE_INCHES, height), layout="constrained")
     axis, rows = figure.subplots(), range(len(table))
-    axis.barh(rows, table["Value"], 0.6, color=table["Colour"])
+    axis.barh(rows, table["Value"], 0.6, color=table["Colour"], alpha=0.7)
     axis.hlines(rows, table["Low"], table["High"], color="black", linewidth=1.5)
     axis.axvline(mark, **DOTTED)  # type: ignore[arg-type]
     name_rows(axis, rows)

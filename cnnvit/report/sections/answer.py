@@ -26,7 +26,7 @@ HEADLINES = {
     "clean": "on clean images",
     "balanced": "when every class counts alike",
     "noise": "under noise",
-    "corruption": "under corruptions such as blur",
+    "corruption": "on average under corruptions",
     "ece": "in calibration",
     "scaled_ece": "in calibration",
     "latency_ms": "in speed",
@@ -96,7 +96,8 @@ def answer(findings: Findings) -> Iterator[Block]:
 def _what_to_expect(findings: Findings, chosen: str) -> Iterator[str]:
     """Its accuracy, and wherever another model is shown to beat it."""
     evidence, label = findings.evidence, findings.evidence.label
-    yield f"{label(chosen)} gets {evidence.scores(chosen).mean():.1%} of the test images right."
+    top1, data = evidence.scores(chosen).mean(), evidence.dataset.name
+    yield f"{label(chosen)} gets {top1:.1%} of the test images of {TITLES.get(data, data)} right."
     better: dict[str, list[str]] = {}
     for found in findings.comparisons:
         doubted = found.is_tie or (found.measure == "latency_ms" and noise(evidence.timed))
