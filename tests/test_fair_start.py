@@ -22,7 +22,8 @@ from cnnvit.records.formats import DataBinding
 from cnnvit.records.store import Store
 from cnnvit.study.datasets import BUILT_IN
 from cnnvit.study.load import load_study
-from cnnvit.training import attempt, probes
+from cnnvit.study.recipe import Recipe
+from cnnvit.training import attempt, loop, probes
 from cnnvit.training.batch_norm import lags, refit
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -156,3 +157,25 @@ def test_slow_statistics_fit_the_kept_weights_and_older_runs_are_not_reused(tmp_
     review.check(runs)  # so it can still be exported
     with pytest.raises(Refusal, match="statistics that lag behind its weights"):
         review.check(runs, reuse=True)
+
+
+def test_uneven_classes_keep_the_epoch_that_serves_the_small_one(monkeypatch):
+    """Epoch 1 names the large class alone. Epochs 2 and 3 find the rare image, and 3 is surer."""
+    labels = torch.tensor([0] * 9 + [1])
+    found = torch.tensor([0.0] * 7 + [1] * 3) - 0.5
+    epochs = iter([-torch.ones(10), found, 2 * found, -torch.ones(10)])
+    monkeypatch.setattr(loop, "predict", lambda *_: torch.stack([torch.zeros(10), next(epochs)], 1))
+    recipe, images = Recipe(epochs=4, image_size=8), torch.zeros(10, 8, 8, 3).byte()
+    state = loop.start(nn.Sequential(nn.Flatten(), nn.Linear(192, 2)), recipe, cpu())
+    list(loop.fit(state, recipe, 0, (images, labels), (images, labels), cpu()))
+    assert [row["val_top1"] for row in state.history] == [0.9, 0.8, 0.8, 0.9]
+    assert state.history[1]["val_balanced_top1"] == pytest.approx((7 / 9 + 1) / 2)
+    assert state.best_epoch == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [("", 1_100_000), ("budget: null", None), ("budget: null\nselection: {max_params: 5}", 5)],
+)
+def test_a_publications_size_limit_goes_with_its_budget(tmp_path, text, limit):
+    assert load_study(write_study(tmp_path, f"extends: demo\n{text}")).selection.max_params == limit

@@ -193,7 +193,7 @@ class Run:
         return (
             f"{title}\n{done.params:,} parameters, {done.macs:,} MACs\n"
             f"Epoch {done.best_epoch} of {len(history)} was kept, with a validation top-1 of "
-            f"{history['val_top1'].max():.2%}"
+            f"{history['val_top1'][done.best_epoch - 1]:.2%}"
         )
 
 

@@ -15,9 +15,9 @@ from cnnvit.records.formats import Code
 from cnnvit.records.provenance import is_trusted, now
 from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.records.store import Store
-from cnnvit.records.verify import OTHER_SPLIT, Outdated, verify
+from cnnvit.records.verify import Outdated, verify
 from cnnvit.study.identity import Job
-from cnnvit.training.attempt import is_other_split
+from cnnvit.training.attempt import other_terms
 from cnnvit.training.probes import UNFAIR, changes, describe_job
 
 
@@ -47,8 +47,8 @@ class Review:
         code, count = attempts[0].code, done.data.counts["train"] if done else 0
         if reuse and is_cached(job.dataset.digest, recipe):
             dataset = open_dataset(job.dataset.digest, recipe)
-            if is_other_split(dataset, done.data.split_digest if done else code.split):
-                return [OTHER_SPLIT]
+            if found := other_terms(dataset, code, done.data.split_digest if done else None):
+                return found
             count = len(dataset.splits["train"])
         if count and not is_trusted(code, job.spec):  # without it, a checkpoint is checked later
             found = self._changed(job, count, code)

@@ -65,7 +65,7 @@ def _changed() -> Path:
 def _load(path: Path) -> Study:
     files: list[dict[str, Any]] = []
     keys = _read(path, (), files)
-    _drop_published_weights(keys, files)
+    _drop_published_rule(keys, files)
     try:
         valid = StudyFile.model_validate(keys)
     except ValidationError as error:
@@ -73,17 +73,20 @@ def _load(path: Path) -> Study:
     return Study(path=path, self_normalised=self_normalised(valid, files), **dict(valid))
 
 
-def _drop_published_weights(merged: dict[str, Any], files: list[dict[str, Any]]) -> None:
-    """A publication's weights that a study only inherits are the default, and not its own."""
+def _drop_published_rule(merged: dict[str, Any], files: list[dict[str, Any]]) -> None:
+    """A publication's weights and size limit suit its budget. A study that only inherits them has
+    not asked for them."""
 
-    def weights(keys: dict[str, Any]) -> Any:
-        return keys["selection"].get("weights") if isinstance(keys.get("selection"), dict) else None
+    def inherited(key: str) -> bool:
+        rules = [(keys, keys.get("selection")) for keys in files]
+        setters = [keys for keys, rule in rules if isinstance(rule, dict) and rule.get(key)]
+        return bool(setters) and all("published" in k and k is not files[0] for k in setters)
 
-    own = [
-        keys for keys in files if weights(keys) and (keys is files[0] or "published" not in keys)
-    ]
-    if not own and weights(merged) == Selection().weights.used:
-        del merged["selection"]["weights"]
+    if isinstance(rule := merged.get("selection"), dict):
+        if inherited("weights") and rule.get("weights") == Selection().weights.used:
+            del rule["weights"]
+        if inherited("max_params") and not merged.get("budget"):
+            rule.pop("max_params", None)
 
 
 def explain(error: ValidationError, prefix: str, schema: type[BaseModel]) -> str:

@@ -96,7 +96,13 @@ class Recipe(Tuning):
         return min(self.epochs, best_epoch + (self.patience or self.epochs))
 
 
+def merit(row: Mapping[Any, float]) -> tuple[float, ...]:
+    """What ranks epochs, and trials. A row has more than top-1 only where that is to count."""
+    accuracy = row.get("val_balanced_top1", row["val_top1"])
+    return accuracy, row.get("val_macro_f1", 0), -row.get("val_balanced_loss", 0)
+
+
 def best_epoch(history: Sequence[Mapping[Any, float]]) -> int:
-    """By validation top-1, then macro F1 if recorded, then the earliest; 0 at the start."""
-    scores = [(row["val_top1"], row.get("val_macro_f1", 0)) for row in history]
-    return 1 + scores.index(max(scores)) if scores else 0
+    """The earliest of the best; 0 at the start."""
+    merits = list(map(merit, history))
+    return 1 + merits.index(max(merits)) if merits else 0

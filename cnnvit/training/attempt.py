@@ -28,7 +28,7 @@ from cnnvit.training.checkpoint import load_checkpoint, restore, save_checkpoint
 from cnnvit.training.device import Machine
 from cnnvit.training.examples import examples
 from cnnvit.training.fast.layers import keep_freed_memory
-from cnnvit.training.loop import State, batch_sizes, fit, needs_refit, seed_epoch, start
+from cnnvit.training.loop import State, batch_sizes, fit, is_uneven, needs_refit, seed_epoch, start
 from cnnvit.training.probes import changes, describe_job, fed_recipe, outputs
 
 PROGRESS_SECONDS = 2.0
@@ -54,8 +54,8 @@ def train_run(
         if (run / files.CHECKPOINT).exists():
             saved = load_checkpoint(run / files.CHECKPOINT, job.spec.id)
             then = Code(**saved["code"])
-            if is_other_split(dataset, then.split):
-                raise Outdated({job.title: [OTHER_SPLIT]})
+            if why := other_terms(dataset, then):
+                raise Outdated({job.title: why})
             if not is_trusted(then, job.spec) and (why := changes(job, count, then, code)):
                 raise Outdated({job.title: why})
             restore(state, saved)
@@ -101,9 +101,17 @@ def train_run(
         _complete(job, run, state, dataset, per_epoch * len(state.history))
 
 
-def is_other_split(dataset: Dataset, digest: str | None) -> bool:
-    """Before 0.4.0 only a finished run had the digest, and a split differed only in its copies."""
-    return digest != dataset.split_digest if digest else dataset.keeps_copies
+def other_terms(dataset: Dataset, code: Code, split_digest: str | None = None) -> list[str]:
+    """How the data would be used otherwise today. No probe shows that.
+
+    Code before 0.4.0 noted no split, and its splits differ only in the copies that they part.
+    """
+    digest = split_digest or code.split
+    if digest != dataset.split_digest if digest else dataset.keeps_copies:
+        return [OTHER_SPLIT]
+    if not code.split and is_uneven(dataset["validation"].labels):
+        return ["its epoch was picked by plain top-1, which overlooks the small classes"]
+    return []
 
 
 def card_turn(machine: Machine) -> BaseFileLock | None:

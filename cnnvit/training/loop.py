@@ -20,7 +20,7 @@ from torch.nn.functional import cross_entropy
 from cnnvit.data.augment import channel_statistics, crop_and_flip, draw_views, normalise
 from cnnvit.data.distort import distort, draw_distortions
 from cnnvit.errors import Refusal
-from cnnvit.metrics import macro_f1
+from cnnvit.metrics import Array, balanced_top1, balancing, macro_f1
 from cnnvit.study.recipe import Recipe, best_epoch
 from cnnvit.training.batch_norm import REFIT_IMAGES, lags, refit, shuffled_batches
 from cnnvit.training.device import Machine, repeatable
@@ -31,6 +31,7 @@ from cnnvit.training.muon import Muon
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # logits and labels -> one number
 Augment = Callable[[Tensor], Tensor]  # (batch, 3, size, size) from 0 to 1, in and out
+UNEVEN = 1.5  # the largest class over the smallest
 VALIDATION_BATCHES = 4  # at once, where launches would otherwise cost more than the work
 
 
@@ -146,6 +147,24 @@ def _set_rate(optimiser: torch.optim.Optimizer, lr: float) -> None:
         group["lr"] = group["lr"].fill_(lr) if torch.is_tensor(group["lr"]) else lr
 
 
+def is_uneven(labels: Array) -> bool:
+    """Whether top-1 would favour an epoch that ignores the small classes."""
+    counts = np.unique(labels, return_counts=True)[1]
+    return bool(counts.max() > max(UNEVEN * counts.min(), counts.min() + 1))
+
+
+def _merits(logits: Tensor, labels: Tensor, recipe: Recipe) -> dict[str, float]:
+    """What ranks an epoch besides top-1. A rare class has few images, so the loss settles ties."""
+    true, predicted, found = labels.numpy(), logits.argmax(1).numpy(), {}
+    if recipe.tie_break == "macro_f1":
+        found["val_macro_f1"] = macro_f1(true, predicted)
+    if is_uneven(true):
+        losses = cross_entropy(logits, labels, reduction="none").numpy()
+        found["val_balanced_top1"] = round(balanced_top1(true, predicted == true), 12)
+        found["val_balanced_loss"] = float(np.mean(losses * balancing(true)))
+    return found
+
+
 def fit(
     state: State,
     recipe: Recipe,
@@ -208,9 +227,7 @@ def fit(
                     "train_seconds": seconds,
                 }
             )
-            if recipe.tie_break == "macro_f1":
-                score = macro_f1(validation[1].numpy(), logits.argmax(1).numpy())
-                state.history[-1]["val_macro_f1"] = score
+            state.history[-1] |= _merits(logits, validation[1], recipe)
             if state.best_epoch == epoch:
                 for name, value in model.state_dict().items():
                     state.best[name] = value.cpu().clone(memory_format=torch.contiguous_format)
