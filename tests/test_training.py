@@ -211,25 +211,25 @@ def test_an_absent_device_is_refused(name):
 
 
 def scripted(monkeypatch, recipe, predictions):
-    """A run whose validation images, labelled 0, 0, 0, 1, get these predictions by epoch."""
+    """A run whose validation images, labelled 0, 0, 1, 1, get these predictions by epoch."""
     answers = iter(predictions)
     monkeypatch.setattr(loop, "predict", lambda *_: torch.eye(2)[list(next(answers))])
     model = nn.Sequential(nn.Flatten(), nn.Linear(192, 3))
-    state, validation = loop.start(model, recipe, cpu()), (None, torch.tensor([0, 0, 0, 1]))
+    state, validation = loop.start(model, recipe, cpu()), (None, torch.tensor([0, 0, 1, 1]))
     list(loop.fit(state, recipe, 0, examples(4), validation, cpu()))
     return state
 
 
 @pytest.mark.parametrize(("tie_break", "best"), [("earlier", 2), ("macro_f1", 3)])
 def test_patience_counts_from_the_best_epoch(monkeypatch, tie_break, best):
-    # Top-1 is 1/4, then always 3/4. Macro F1 is 1/5, 3/7, then always 11/15.
-    predictions = [(1, 1, 1, 1), (0, 0, 0, 0), *[(0, 0, 1, 1)] * 18]
+    # Top-1 is 1/4, then always 1/2. Macro F1 is 1/5, 1/3, then always 1/2.
+    predictions = [(1, 1, 0, 1), (0, 0, 0, 0), *[(0, 1, 0, 1)] * 18]
     recipe = Recipe(epochs=20, patience=5, tie_break=tie_break, image_size=8)
     state = scripted(monkeypatch, recipe, predictions)
     assert (state.best_epoch, len(state.history)) == (best, best + 5)
     if tie_break == "macro_f1":
         scores = [row["val_macro_f1"] for row in state.history[:3]]
-        assert scores == pytest.approx([1 / 5, 3 / 7, 11 / 15])
+        assert scores == pytest.approx([1 / 5, 1 / 3, 1 / 2])
 
 
 def test_label_smoothing_by_hand():
