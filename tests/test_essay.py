@@ -61,6 +61,7 @@ def test_its_figures_are_those_of_the_csv_files(evidence, monkeypatch):
     _, shown = run_cells("essay", Report([Findings(replace(evidence, study=study))]), monkeypatch)
     told, folder = " ".join(html.data for html in shown), ROOT / "reports" / STUDY
     assert "&lt;b&gt;" in told and "names CNN" in told
+    assert "Does not hold: ECE. Holds: Clean top-1, Noisy top-1, NLL, Brier score." in told
     results = pd.read_csv(folder / "results.csv").query("split == 'test'")
     mean = results.groupby(["arch", "variant", "condition", "metric"])["value"].mean()
     clean, noisy = (mean["cnn", "base", condition, "top1"] for condition in ("clean", "noise"))

@@ -15,6 +15,7 @@ from cnnvit import Refusal
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.findings import Findings
 from cnnvit.pipeline.publish import write_report
+from cnnvit.report.blocks import Section, Table
 from cnnvit.report.report import Report
 from cnnvit.study.schema import Weights
 
@@ -76,7 +77,6 @@ def test_tables_are_numbers_and_what_a_reader_changes_stays_theirs(paper):
         (lambda r: r.select(max_param=None), "Did you mean 'max_params'"),
         (lambda r: r.select(weights={"noise": 6}), "less than or equal to 1"),
         (lambda r: r.select(split="validation", weights={"corruption": 1}), "`cnnvit run` it"),
-        (lambda r: r.select(runtime="int8", weights={"corruption": 1}), "`cnnvit run` it"),
     ],
 )
 def test_a_wrong_request_says_what_to_type(paper, ask, told):
@@ -106,6 +106,12 @@ def test_select_moves_the_choice_and_leaves_the_report_alone(paper):
     assert "Choose ViT." in noisy._repr_html_() and "learning-curves" in noisy._repr_html_()
     assert noisy.study.selection.split == "test"
     assert noisy.select(max_params=9).choice is None
+
+
+def test_a_new_weight_on_corruptions_excludes_the_files_that_were_not_scored_there(paper):
+    robust = paper.select(weights={"corruption": 1, "clean": 0})
+    assert robust.tables["verdicts"]["Choice"].tolist() == ["ViT", "none", "none"]
+    assert "has not been scored under corruptions" in str(robust.select(runtime="int8").answer)
 
 
 def test_several_data_sets_share_tables_and_name_the_one_that_is_meant(evidence, tmp_path):
@@ -138,6 +144,21 @@ def test_the_explorer_draws_the_class_and_corruption_that_are_picked(evidence, m
     for picker, value, scores in (("family", "snow", snow), ("place", 3, threes)):
         names["pickers"][picker].value = value
         assert drawn[-1].lines[0].get_xydata()[-1] == pytest.approx([5, 100 * scores.mean()])
+
+
+@pytest.mark.parametrize("name", ["aggregate", "robustness", "select", "explore"])
+def test_the_notebooks_own_cells_take_odd_studies(evidence, name, monkeypatch):
+    monkeypatch.setattr("matplotlib.pyplot.show", lambda: None)
+    hopeless = replace(recast(evidence, {"A": "cnn"}, seeds=1, max_params=9), timings=[])
+    for report in (Report([Findings(hopeless)]), cnnvit.load_report("lightweight-small")):
+        assert run_cells(name, report, monkeypatch)[0]["report"] is report
+
+
+def test_a_table_without_rows_is_shown_and_saved(tmp_path):
+    table = Table("confusions", "", pd.DataFrame(columns=["Class", "Share (%)"]))
+    Section([table]).save(tmp_path)
+    assert "Share (%)" in table._repr_html_()
+    assert r"Share (\%)" in (tmp_path / "tables/confusions.tex").read_text()
 
 
 def test_a_published_report_keeps_no_pdf_or_notebook(study, store, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from helpers import complete_study, reseal, train, variant
 
 from cnnvit.analysis.collect import collect
-from cnnvit.analysis.effort import common_setting
+from cnnvit.analysis.evidence import common_setting
 from cnnvit.errors import Refusal
 from cnnvit.records import run as files
 from cnnvit.records.files import write_atomic

@@ -9,7 +9,7 @@ from test_training import interrupt
 
 import cnnvit
 from cnnvit.analysis.collect import collect
-from cnnvit.analysis.effort import common_setting
+from cnnvit.analysis.evidence import common_setting
 from cnnvit.cli import main
 from cnnvit.pipeline.plan import Plan, find_datasets
 from cnnvit.records import run as files

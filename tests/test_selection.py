@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cnnvit.analysis import firmness
+from cnnvit.analysis import selection
 from cnnvit.analysis.selection import select
 from cnnvit.study.load import load_study
 from cnnvit.study.schema import Reference, Selection, Weights
@@ -45,8 +45,8 @@ def test_the_published_margin_and_its_parts():
 
 
 def test_the_published_winner_flips_when_noise_weighs_more():
-    with_latency = firmness.flips(select(PUBLISHED, RULE))
-    without = firmness.flips(select(PUBLISHED, rule({"latency": 0})))
+    with_latency = selection.flips(select(PUBLISHED, RULE))
+    without = selection.flips(select(PUBLISHED, rule({"latency": 0})))
     assert with_latency.at["noise", "flips_at"] == pytest.approx(0.59, abs=0.005)
     assert without.at["noise", "flips_at"] == pytest.approx(0.275, abs=0.001)
     assert np.isnan(with_latency.at["latency", "flips_at"])
@@ -96,14 +96,14 @@ def test_the_winner_really_changes_at_each_flip(seed):
         weights = {c: weight if c == criterion else w * rest for c, w in choice.weights.items()}
         return select(models, rule(weights)).ranking[0]
 
-    for criterion, weight, at, to in firmness.flips(choice).itertuples():
+    for criterion, weight, at, to in selection.flips(choice).itertuples():
         if np.isnan(at):
             assert winner(criterion, 0) == winner(criterion, 1) == choice.ranking[0]
         else:
             step = 1e-7 * np.sign(at - weight)
             assert winner(criterion, at - step) == choice.ranking[0]
             assert winner(criterion, at + step) == to
-        drawn = firmness.leads(choice, criterion)
+        drawn = selection.leads(choice, criterion)
         assert drawn.loc[0.75].idxmax() == winner(criterion, 0.75)
 
 
@@ -111,7 +111,7 @@ def test_win_rates_by_hand():
     """With two criteria a random weight is uniform, and a wins where 0.3 w > 0.1 (1 - w)."""
     runs = pd.DataFrame({"clean": [0.8, 0.5], "noise": [0.4, 0.5], "params": 1}, ["a", "b"])
     two = RULE.model_copy(update={"weights": Weights(clean=0.5, noise=0.5)})
-    wins = firmness.acceptability(select(runs, two), runs, two)
+    wins = selection.acceptability(select(runs, two), runs, two)
     assert wins.loc["a", ["declared", "any"]].tolist() == pytest.approx([1, 0.75], abs=0.02)
 
 
@@ -119,7 +119,7 @@ def test_win_rates_resample_whole_runs():
     """a loses only if both draws are its bad run."""
     runs = pd.DataFrame({"clean": [0.9, 0.3, 0.5, 0.5], "params": 1}, list("aabb"))
     one = RULE.model_copy(update={"weights": Weights(clean=1)})
-    wins = firmness.acceptability(select(runs.groupby(level=0).mean(), one), runs, one)
+    wins = selection.acceptability(select(runs.groupby(level=0).mean(), one), runs, one)
     assert wins.at["a", "declared"] == pytest.approx(0.75, abs=0.02)
 
 
@@ -127,7 +127,7 @@ def test_the_pareto_set():
     models = PUBLISHED.copy()
     models.loc["twin"] = models.loc["cnn"]
     models.loc["slower"] = models.loc["cnn"] + [0, 0, 0, 0.1, 0]
-    assert firmness.pareto_set(models) == ["cnn", "vit", "twin"]
+    assert selection.pareto_set(models) == ["cnn", "vit", "twin"]
 
 
 def test_without_a_criterion_the_third_model_may_lead():

@@ -168,7 +168,7 @@ def test_the_first_picture_has_each_models_balanced_accuracy_and_says_who_is_cho
 
 def test_the_answer_says_where_an_eligible_rival_does_better(real):
     models = {"a": (100, wrong(20)), "b": (100, wrong(80))}
-    but = "a gets 95.0% of the test images of digits right. But b does better"
+    but = "a gets 95.0% of the test images right. But b does better"
     assert but in text(blocks(staged(real, models, ms={"a": 9}), answer.answer))
     for limit, busy, named in ((None, 0, True), (None, 1, False), (150, 0, False)):
         larger = staged(

@@ -8,6 +8,7 @@ from cnnvit.analysis.evidence import Record
 from cnnvit.metrics import Array
 
 FLOOR_DRAWS = 50
+COVERAGES = np.arange(2, 101) / 100
 
 
 def reliability(confidence: Array, correct: Array) -> pd.DataFrame:
@@ -37,9 +38,9 @@ def risk_coverage(confidence: Array, correct: Array) -> pd.DataFrame:
     return pd.DataFrame(curve)[last_of_equals]
 
 
-def accuracy_at_coverage(confidence: Array, correct: Array, coverages: Array) -> Array:
+def accuracy_at_coverage(confidence: Array, correct: Array) -> Array:
     curve = risk_coverage(confidence, correct)
-    return np.interp(coverages, curve["coverage"], curve["accuracy"])
+    return np.interp(COVERAGES, curve["coverage"], curve["accuracy"])
 
 
 def threshold_for(confidence: Array, correct: Array, accuracy: float) -> float | None:
@@ -56,9 +57,5 @@ def answering(run: Record, variant: str, accuracy: float) -> tuple[float, float,
     """
     held, test = (run.scores[variant, split, "clean"] for split in ("validation", "test"))
     threshold = threshold_for(held["confidence"], held["correct"], accuracy) or np.nan
-    answered = test["confidence"] >= threshold
-    return (
-        threshold,
-        answered.mean(),
-        test["correct"][answered].mean() if answered.any() else np.nan,
-    )
+    right = test["correct"][test["confidence"] >= threshold]
+    return threshold, len(right) / len(test["correct"]), right.mean() if len(right) else np.nan

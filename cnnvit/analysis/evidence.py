@@ -1,6 +1,6 @@
 """A study's runs on one data set, read and checked. Scores have one shape: (seeds, images)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -18,6 +18,7 @@ from cnnvit.study.schema import EXPORTS, Study
 from cnnvit.study.stages import SEVERITIES, all_stages, family_condition
 
 Key = tuple[str, str, str]  # variant, split, condition
+FLOPS_A_MAC = 6  # two for each product, which the backward pass does twice more
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,14 @@ class Trained:
         """Those whose epochs are in the run. If their list was deleted, the last stands in."""
         every, used = self.completion.attempts, set(self.history["attempt"])
         return [attempt for attempt in every if attempt.number in used] or [every[-1]]
+
+    @property
+    def spent(self) -> pd.DataFrame:
+        """By each epoch's end. The seconds count the optimiser and augmentation; FLOPs do not."""
+        examples = self.completion.data.counts["train"] * self.history["epoch"]
+        seconds = self.history["train_seconds"].cumsum()
+        tflops = FLOPS_A_MAC * (self.completion.macs / 1e12) * examples
+        return pd.DataFrame({"examples": examples, "tflops": tflops, "seconds": seconds})
 
 
 @dataclass(frozen=True)
@@ -119,6 +128,11 @@ class Evidence:
     def families(self, split: str = "test") -> list[str]:
         return [s.family for s in all_stages(self.study) if s.family and s.split == split]
 
+    def is_corrupted(self, arch: str, split: str, variant: str) -> bool:
+        """Whether it was scored under corruptions. An export is only if they had a weight."""
+        keys = [(variant, split, family_condition(family, 1)) for family in self.families(split)]
+        return any(key in self.records[arch][0].scores for key in keys)
+
     def corruption_scores(self, arch: str, split: str = "test", variant: str = "base") -> Array:
         """Each image's correctness, averaged over every family and severity."""
         cells = [family_condition(f, level) for f in self.families(split) for level in SEVERITIES]
@@ -127,12 +141,16 @@ class Evidence:
 
     def unavailable(self, runtime: str) -> dict[str, str]:
         """The models that cannot be had in this runtime, for one seed or more, and why."""
-        reasons = {}
+        reasons, rule = {}, self.study.selection
         for record in reversed(self.all_records if runtime in EXPORTS else []):
             if not (export := record.exports.get(runtime)):
                 reasons[record.job.arch] = "it has not been exported"
             elif export.failure:
                 reasons[record.job.arch] = f"with seed {record.job.seed}, {export.failure}"
+            elif rule.weights.corruption and not self.is_corrupted(
+                record.job.arch, rule.split, runtime
+            ):
+                reasons[record.job.arch] = "its file has not been scored under corruptions"
         return reasons
 
     @cached_property
@@ -158,3 +176,26 @@ class Evidence:
 def _folded(hardware: str) -> str:
     """Study files hold both "1 core" and "1 cores"."""
     return hardware.casefold().replace("cores", "core")
+
+
+def _setting(work: Attempt) -> str:
+    """In words. A GPU's pace needs one thread."""
+    threads = f", {work.threads} thread{'s' * (work.threads > 1)} a run"
+    how = f"{work.hardware}, {work.precision}{', compiled' * work.compiled}"
+    return how + threads * (not work.hardware.accelerator)
+
+
+def common_setting(runs: Iterable[Trained]) -> str | None:
+    """How they were all trained; None if that differs, and their seconds with it."""
+    first, *others = {_setting(attempt) for run in runs for attempt in run.attempts}
+    return None if others else first
+
+
+def totals(runs: Sequence[Trained]) -> pd.DataFrame:
+    """A row for each run: what it spent in all, its speed, and its memory."""
+    whole = pd.DataFrame([run.spent.iloc[-1] for run in runs]).reset_index(drop=True)
+    return whole.assign(
+        images_per_second=whole["examples"] / whole["seconds"],
+        minutes=whole["seconds"] / 60,
+        peak_memory_mib=[run.history["peak_memory_mib"].max() for run in runs],
+    )

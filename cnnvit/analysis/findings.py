@@ -45,17 +45,19 @@ class Findings:
         """A test figure of results.csv: a row for each seed, a column for each label."""
         keys = self.results[["metric", "condition", "variant", "split"]]
         rows = self.results[(keys == [metric, condition, variant, "test"]).all(axis=1)]
-        table = rows.pivot(index="seed", columns="arch", values="value")[self.evidence.archs]
-        return (
-            table.loc[list(self.evidence.study.seeds)]
-            .rename(columns=self.evidence.label)
-            .rename_axis(columns="Model")
+        table = rows.pivot(index="seed", columns="arch", values="value").rename_axis(
+            columns="Model"
         )
+        study = self.evidence.study
+        return table.loc[list(study.seeds), self.evidence.archs].rename(columns=study.labels)
 
     def what_if(self, rule: Selection) -> "Findings":
         """The same runs under another rule. Other weights and limits measure nothing anew."""
         study = self.evidence.study
-        measured = {(r.split, r.runtime, r.hardware) for r in (rule, study.selection)}
+        measured = {
+            (r.split, r.runtime, r.hardware, not r.weights.corruption)
+            for r in (rule, study.selection)
+        }
         evidence = replace(self.evidence, study=study.model_copy(update={"selection": rule}))
         return Findings(evidence, self.as_published, self if len(measured) == 1 else None)
 
@@ -127,19 +129,17 @@ class Findings:
 
     def balanced(self, arch: str, split: str = "test", variant: str | None = None) -> Sample:
         """Balanced accuracy, in the selection's runtime unless a variant is named."""
-        correct = self.evidence.scores(
-            arch, "correct", "clean", split, variant or self._variant(arch)
-        )
+        correct = self.evidence.scores(arch, split=split, variant=variant or self._variant(arch))
         return per_image_sample(correct * metrics.balancing(self.evidence.labels[split, "clean"]))
 
     def _figures(self, arch: str) -> dict[str, Array]:
         """The selector's figures, each (seeds, 1 + resamples), on the same resampled images."""
         evidence, rule = self.evidence, self.evidence.study.selection
-        split, exported, variant = rule.split, rule.runtime in EXPORTS, self._variant(arch)
+        split, variant = rule.split, self._variant(arch)
         scores = {
             c: evidence.scores(arch, "correct", c, split, variant) for c in ("clean", "noise")
         }
-        if evidence.families(split) and (rule.weights.corruption or not exported):
+        if evidence.is_corrupted(arch, split, variant):
             scores["corruption"] = evidence.corruption_scores(arch, split, variant)
         figures = {name: cells @ resamples(cells.shape[1]).T for name, cells in scores.items()}
         judged = scaled_variant(variant) if self.is_scaled else variant

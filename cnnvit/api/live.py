@@ -72,7 +72,7 @@ def live_curves(label: str = "This run") -> Iterator[Callable[[pd.DataFrame], No
     def flush() -> None:
         nonlocal drawn, waiting
         if waiting is not None:
-            from cnnvit.report.figures.training import learning_curves
+            from cnnvit.report.figures.curves import learning_curves
             from cnnvit.report.style import theme
 
             kept = best_epoch(waiting.to_dict("records"))

@@ -26,6 +26,7 @@ NOTEBOOKS = ("aggregate", "robustness", "gallery", "select")
 UNPUBLISHED = ("gallery",)  # it shows the data set's own images
 ESSAY = "essay"  # a page of its own, for a study that bears it out
 NOT_BORNE_OUT = "The essay says that"  # how its refusal of any other study starts
+OPTIONAL = ["figures/*", "tables/*", f"{ESSAY}.html", *(f"{n}.ipynb" for n in (*NOTEBOOKS, ESSAY))]
 BULKY = (".pdf", ".ipynb")  # left out of a published report, to save room in the repository
 
 
@@ -68,13 +69,7 @@ def _deliver(staged: Path, target: Path, left_out: tuple[str, ...], tidy: bool) 
     made = [file.relative_to(staged) for file in files]
     for name in made:
         write_atomic(target / name, (staged / name).read_bytes())
-    optional = [
-        "figures/*",
-        "tables/*",
-        f"{ESSAY}.html",
-        *(f"{n}.ipynb" for n in (*NOTEBOOKS, ESSAY)),
-    ]
-    for old in [file for pattern in optional for file in target.glob(pattern) if tidy]:
+    for old in [file for pattern in OPTIONAL for file in target.glob(pattern) if tidy]:
         if old.is_file() and old.relative_to(target) not in made:
             old.unlink()
     shutil.rmtree(staged)
@@ -122,9 +117,8 @@ def _execute(
                 started.pop(name).output.unlink()
             elif reason:
                 raise Refusal(reason)
-    return str(report.answer), {
-        n: _without_paths(each.output, study) for n, each in started.items()
-    }
+    executed = {name: _without_paths(each.output, study) for name, each in started.items()}
+    return str(report.answer), executed
 
 
 def _without_paths(path: Path, study: Study) -> nbformat.NotebookNode:

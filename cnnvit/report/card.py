@@ -7,7 +7,7 @@ from cnnvit import metrics
 from cnnvit.analysis.calibration import answering
 from cnnvit.analysis.evidence import Evidence, Record
 from cnnvit.analysis.findings import Findings
-from cnnvit.analysis.results import summarise
+from cnnvit.analysis.results import summarise, timing_table
 from cnnvit.report.blocks import Table, markdown_text
 from cnnvit.report.verdict import recommendation
 from cnnvit.report.words import RUNTIMES, against_guessing
@@ -15,6 +15,10 @@ from cnnvit.stopwatch import BATCH
 from cnnvit.study.datasets import CREDITS
 from cnnvit.study.stages import scaled_variant
 
+SPEED = {
+    **{"hardware": "Hardware", "threads": "Threads", "p50_ms": "p50 (ms)", "p95_ms": "p95 (ms)"},
+    **{"images_per_second": f"Images a second, batch {BATCH}", "memory_mib": "Peak memory (MiB)"},
+}
 USE = """\
 ```sh
 pip install onnxruntime numpy pillow
@@ -102,17 +106,8 @@ def _threshold(evidence: Evidence, record: Record, runtime: str) -> str:
 
 
 def _speed(evidence: Evidence, record: Record, runtime: str) -> list[str]:
-    place = evidence.study.seeds.index(record.job.seed)
-    timings = [o[record.job.arch][place] for o in evidence.timings if record.job.arch in o]
-    header = ["Hardware", "Threads", "p50 (ms)", "p95 (ms)"]
-    header += [f"Images a second, batch {BATCH}", "Peak memory (MiB)"]
-    rows = [
-        [
-            *(str(t.hardware), t.settings.threads, *np.percentile(t.samples_ms, [50, 95])),
-            *(t.images_per_second, t.memory_mib),
-        ]
-        for t in timings
-        if t.runtime == runtime
-    ]
-    table = pd.DataFrame(rows, columns=header).astype(dict.fromkeys(header[2:], float))
-    return [str(Table("", "", table, ",.0f"))] if rows else []
+    table, own = timing_table(evidence), [record.job.arch, record.job.seed, runtime]
+    table = table[(table[["arch", "seed", "runtime"]] == own).all(axis=1)]
+    return (
+        [str(Table("", "", table[list(SPEED)].rename(columns=SPEED), ",.0f"))] if len(table) else []
+    )

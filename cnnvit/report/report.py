@@ -33,8 +33,8 @@ from cnnvit.report.style import Figure, looks
 from cnnvit.report.verdict import cautions, in_short, stated
 from cnnvit.study.arguments import checked
 from cnnvit.study.load import _merge, explain, load_study
-from cnnvit.study.schema import EXPORTS, Study, StudyFile
-from cnnvit.study.stages import Stage, all_stages, export_stages
+from cnnvit.study.schema import Study, StudyFile
+from cnnvit.study.stages import all_stages
 
 Named = TypeVar("Named", Table, Plot)
 Maker = Callable[[list[Findings]], Iterable[Block]]
@@ -213,11 +213,11 @@ class Report:
         if keys.get("weights"):  # these may be the default ones
             own["weights"] = rule.weights.used
         try:
-            changed = Study(**dict(study) | {"selection": _merge(own, keys, ("selection",))})
+            merged = _merge(own, keys, ("selection",))
+            changed = Study.model_validate(dict(study) | {"selection": merged})
         except ValidationError as error:
             raise Refusal(explain(error, "select: ", StudyFile)) from None
-        runtime = changed.selection.runtime
-        if _stages(changed, runtime) - _stages(study, runtime):
+        if set(all_stages(changed)) - set(all_stages(study)):
             raise Refusal(
                 "select: these runs lack the scores under corruptions that this choice needs. Put "
                 "the keys under `selection` in a study file, and `cnnvit run` it."
@@ -279,11 +279,6 @@ class Report:
             f"<li><code>{ask}</code>: {escape(text)}</li>" for ask, text in asks.items()
         )
         return f"{prose}<ul>{items}</ul>"
-
-
-def _stages(study: Study, runtime: str) -> set[Stage]:
-    """The evaluations that the study's choice needs in this runtime."""
-    return {*all_stages(study), *(export_stages(study, runtime) if runtime in EXPORTS else ())}
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,16 +2,22 @@
 
 from collections.abc import Mapping
 from itertools import cycle
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from cnnvit.analysis.selection import pareto
 from cnnvit.metrics import ECE_BINS
 from cnnvit.report.style import GREY, Figure, legend, looks, panels, short
 
-Lines = pd.DataFrame | Mapping[str, pd.Series]  # by label, each indexed by x
+Lines: TypeAlias = pd.DataFrame | Mapping[str, pd.Series]  # by label, each indexed by x
+CURVES = {
+    "train_loss": ("Training loss", 1),
+    "val_loss": ("Validation loss", 1),
+    "val_top1": ("Validation top-1 (%)", 100),
+}
 DASHES = ("-", "--", ":", "-.")
 LEAST_SHARE = 0.002  # a bin of a few images would only show their luck
 
@@ -49,12 +55,27 @@ def lines(
     return figure
 
 
+def learning_curves(histories: dict[str, list[tuple[pd.DataFrame, int]]]) -> Figure:
+    """A line for each run, given with the epoch whose weights were kept, which gets a marker."""
+    figure, axes = panels(len(CURVES), 2.4)
+    style = looks(histories)
+    for axis, (column, (title, scale)) in zip(axes, CURVES.items(), strict=True):
+        for label, runs in histories.items():
+            for run, kept in runs:
+                line = {"linewidth": 1, "alpha": 0.8, "markevery": [kept - 1], **style[label]}
+                axis.plot(run["epoch"], scale * run[column], **line)
+        axis.set(title=title, xlabel="Epoch")
+        axis.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    legend(figure, style)
+    return figure
+
+
 def frontiers(tables: Mapping[str, pd.DataFrame]) -> Figure:
-    """A panel for each table of models: a cost, an accuracy, and whether none beats it on both."""
+    """A panel for each table of models: a cost and an accuracy. A line joins the unbeaten."""
     figure, axes = panels(len(tables), 2.6)
     for axis, (title, table) in zip(axes, tables.items(), strict=True):
-        cost, accuracy, undominated = (table[column] for column in table)
-        front, style = cost[undominated].sort_values(), looks(table.index)
+        cost, accuracy = (table[column] for column in table)
+        front, style = cost[pareto(table * [-1, 1])].sort_values(), looks(table.index)
         axis.step(front, accuracy[front.index], where="post", color=GREY, linewidth=1)
         for label, look in style.items():
             axis.plot(cost[label], accuracy[label], markersize=7, **look)

@@ -1,17 +1,20 @@
-"""Figures with a row for each model, class or criterion, so that they grow downwards."""
+"""Figures with a row for each model, class, criterion or severity."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.ticker import MaxNLocator
 
 from cnnvit.report.style import GREY, Figure, legend, looks, name_rows, panels, short
 
 ROW_INCHES = 0.21
 PHONE_INCHES = 4.4  # a figure of this width can be read on a phone
-DOTTED = {"color": GREY, "linestyle": ":", "linewidth": 1.2}
+DOTTED: dict[str, Any] = {"color": GREY, "linestyle": ":", "linewidth": 1.2}
 
 
 def answer_bars(table: pd.DataFrame, title: str, unit: str, mark: float = 0) -> Figure:
@@ -22,7 +25,7 @@ def answer_bars(table: pd.DataFrame, title: str, unit: str, mark: float = 0) -> 
     axis, rows = figure.subplots(), range(len(table))
     axis.barh(rows, table["Value"], 0.6, color=table["Colour"], alpha=0.7)
     axis.hlines(rows, table["Low"], table["High"], color="black", linewidth=1.5)
-    axis.axvline(mark, **DOTTED)  # type: ignore[arg-type]
+    axis.axvline(mark, **DOTTED)
     name_rows(axis, rows)
     axis.set_yticklabels(table.index)
     axis.set_xlabel(unit)
@@ -46,7 +49,7 @@ def seed_dots(
             axis.plot(table[label], row + apart, linestyle="none", alpha=0.85, **look)
             axis.vlines(table[label].mean(), row - 0.32, row + 0.32, color="black", linewidth=1.2)
         if title in marks:
-            axis.axvline(marks[title], **DOTTED)  # type: ignore[arg-type]
+            axis.axvline(marks[title], **DOTTED)
         name_rows(axis, labels)
         axis.set_title(title)
         axis.margins(x=0.1)
@@ -98,7 +101,7 @@ def top_bars(tables: dict[str, pd.DataFrame], unit: str, even: float) -> Figure:
         table = tables[label]
         axis.barh(range(len(table)), table.mean(axis=1), color=look["color"], alpha=0.75)
         axis.plot(table.to_numpy(), range(len(table)), ".", color="black", markersize=3)
-        axis.axvline(even, **DOTTED)  # type: ignore[arg-type]
+        axis.axvline(even, **DOTTED)
         name_rows(axis, table.index)
         axis.set(title=short(label), xlabel=unit)
     return figure
@@ -116,4 +119,35 @@ def stacked_bars(parts: pd.DataFrame) -> Figure:
     axis.set(xlabel="Score", xlim=(0, 1.1 * parts.sum(axis=1).max() or 1))
     name_rows(axis, parts.index)
     legend(figure, keys, linewidth=7)
+    return figure
+
+
+def heat_maps(tables: dict[str, pd.DataFrame], unit: str) -> Figure:
+    """A panel for each table of differences (families down, severities across), on one scale."""
+    figure, axes = panels(len(tables), 1.85, columns=1)
+    reach = max(1e-9, *(np.abs(table.to_numpy()).max() for table in tables.values()))
+    # Purple and green, which stand for no model.
+    norm, colours = Normalize(-reach, reach), "PRGn"
+    for axis, (title, table) in zip(axes, tables.items(), strict=True):
+        cells = table.to_numpy().T
+        axis.pcolormesh(cells, cmap=colours, norm=norm, edgecolors="white", linewidth=0.5)
+        for (row, column), value in np.ndenumerate(cells):
+            text = f"{value:+z.1f}".replace("-", "−")
+            ink = "white" if abs(value) > 0.6 * reach else "black"
+            centred: dict[str, Any] = {
+                "ha": "center",
+                "va": "center",
+                "size": 7,
+                "in_layout": False,
+            }
+            axis.text(column + 0.5, row + 0.5, text, color=ink, **centred)
+        names = [name.removesuffix("_compression").replace("_", "\n") for name in table.index]
+        axis.set_xticks(np.arange(len(names)) + 0.5, names, size=6.5)
+        axis.set_yticks(np.arange(len(cells)) + 0.5, list(map(str, table.columns)))
+        axis.set(title=title, ylabel="Severity", ylim=(len(cells), 0))
+        axis.tick_params(length=0)
+        axis.grid(False)
+        axis.spines[:].set_visible(False)
+    scale = ScalarMappable(norm, colours)
+    figure.colorbar(scale, ax=axes[:1], label=unit, pad=0.01, aspect=14).outline.set_visible(False)
     return figure

@@ -48,7 +48,10 @@ def differences(findings: Findings) -> Iterator[Block]:
         yield Prose("With one model there is nothing to compare.")
         return
     table = differences_table(findings.comparisons, findings.evidence.label)
-    caption = "Each measure's leader minus each rival, with 95% intervals. An open marker is a tie."
+    caption = (
+        "Each measure's leader minus each rival, with 95% intervals, so a lead is negative where "
+        "lower is better. An open marker is a tie."
+    )
     yield Plot("differences", caption, lambda: forest(table, findings.evidence.names))
     caption = (
         "Low and High bound each 95% interval on its own. A gap holds if its p-value stays under "

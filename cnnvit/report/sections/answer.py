@@ -97,7 +97,7 @@ def _what_to_expect(findings: Findings, chosen: str) -> Iterator[str]:
     """Its accuracy, and wherever another model is shown to beat it."""
     evidence, label = findings.evidence, findings.evidence.label
     top1, data = evidence.scores(chosen).mean(), evidence.dataset.name
-    yield f"{label(chosen)} gets {top1:.1%} of the test images of {TITLES.get(data, data)} right."
+    yield f"On {TITLES.get(data, data)}, {label(chosen)} gets {top1:.1%} of the test images right."
     better: dict[str, list[str]] = {}
     for found in findings.comparisons:
         doubted = found.is_tie or (found.measure == "latency_ms" and noise(evidence.timed))
@@ -137,10 +137,12 @@ def _margin(findings: Findings) -> Plot:
 def _accuracies(findings: Findings) -> Plot:
     evidence, verdict, measure = findings.evidence, findings.verdict, MEASURES["balanced"]
     split, rows = evidence.study.selection.split, {}
-    standing = {**dict.fromkeys(verdict.excluded, " (excluded)"), verdict.arch: " (chosen)"}
     for arch, look in looks(evidence.archs).items():
         own = measure.columns(mean_interval(findings.balanced(arch, split), 0, 1), "Value")
-        rows[short(evidence.label(arch)) + standing.get(arch, "")] = own | {"Colour": look["color"]}
+        standing = (
+            " (chosen)" if arch == verdict.arch else " (excluded)" * (arch in verdict.excluded)
+        )
+        rows[short(evidence.label(arch)) + standing] = own | {"Colour": look["color"]}
     table = pd.DataFrame.from_dict(rows, orient="index")
     table = table.iloc[np.argsort(-table["Value"].round(9), kind="stable")]
     caption = "Black lines are each model's own 95% interval. The dotted line is guessing."

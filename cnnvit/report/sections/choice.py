@@ -6,10 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from cnnvit.analysis import firmness
+from cnnvit.analysis import selection
 from cnnvit.analysis.comparisons import MEASURES
 from cnnvit.analysis.findings import Findings
-from cnnvit.analysis.selection import FIGURE
 from cnnvit.analysis.verdict import MOST_GIVEN_UP
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.curves import frontiers, lines
@@ -21,12 +20,16 @@ COSTS = {"latency_ms": "Median latency (ms)", "macs": "MACs", "params": "Paramet
 
 
 def _where_scored(
-    findings: Findings, section: Callable[[Findings], Iterator[Block]]
+    section: Callable[[Findings], Iterator[Block]], otherwise: str, findings: Findings
 ) -> Iterator[Block]:
     """The section for the study if a score chooses there, or else for each tier where one does."""
     if findings.is_weighted:
         yield from section(findings)
         return
+    if otherwise:
+        yield Prose(
+            otherwise.format("across the tiers" if findings.tiers else "among these models")
+        )
     for place, (name, tier) in enumerate(findings.tiers.items(), 1):
         if tier.is_weighted:
             yield Prose(f"Within {name}", "heading")
@@ -34,16 +37,12 @@ def _where_scored(
                 yield b if isinstance(b, Prose) else replace(b, name=f"{b.name}-tier{place}")
 
 
-def _among(findings: Findings) -> str:
-    return "across the tiers" if findings.tiers else "among these models"
-
-
 def score(findings: Findings) -> Iterator[Block]:
     """The verdict, the rule, and each model's figures under it."""
     yield from stated(findings)
     if not findings.is_weighted:
         yield from _accuracies(findings)
-    yield from _where_scored(findings, _scores)
+    yield from _where_scored(_scores, "", findings)
 
 
 def _accuracies(findings: Findings) -> Iterator[Block]:
@@ -123,12 +122,8 @@ def _scores(findings: Findings) -> Iterator[Block]:
 
 
 def flips(findings: Findings) -> Iterator[Block]:
-    if not findings.is_weighted:
-        yield Prose(
-            f"No weights choose {_among(findings)}. To trade accuracy against noise, speed or "
-            "size, set `selection.weights`, or try some in `explore.ipynb`."
-        )
-    yield from _where_scored(findings, _flips)
+    otherwise = "No weights choose {}. Try some in explore.ipynb, or set `selection.weights`."
+    return _where_scored(_flips, otherwise, findings)
 
 
 def _flips(findings: Findings) -> Iterator[Block]:
@@ -136,9 +131,9 @@ def _flips(findings: Findings) -> Iterator[Block]:
     if len(choice.ranking) < 2 or len(choice.weights) < 2:
         yield Prose("It takes two eligible models and two criteria for a weight to matter.")
         return
-    found = firmness.flips(choice)
+    found = selection.flips(choice)
     leads = {
-        CRITERIA[c].capitalize(): firmness.leads(choice, c).rename(columns=evidence.label)
+        CRITERIA[c].capitalize(): selection.leads(choice, c).rename(columns=evidence.label)
         for c in choice.weights
     }
     marks = {title: [weight] for title, weight in zip(leads, found["weight"], strict=True)}
@@ -160,12 +155,8 @@ def _flips(findings: Findings) -> Iterator[Block]:
 
 
 def acceptability(findings: Findings) -> Iterator[Block]:
-    if not findings.is_weighted:
-        yield Prose(
-            f"Win rates are for a weighted score. For the choice {_among(findings)}, the "
-            "intervals in the table of standings say how firm it is."
-        )
-    yield from _where_scored(findings, _wins)
+    otherwise = "No weights choose {}, so the table of standings says how firm that choice is."
+    return _where_scored(_wins, otherwise, findings)
 
 
 def _wins(findings: Findings) -> Iterator[Block]:
@@ -173,11 +164,11 @@ def _wins(findings: Findings) -> Iterator[Block]:
     if len(choice.ranking) < 2 or not choice.weights:
         yield Prose("With fewer than two scored models, there is no contest.")
         return
-    wins = 100 * firmness.acceptability(choice, findings.runs, evidence.study.selection)
+    wins = 100 * selection.acceptability(choice, findings.runs, evidence.study.selection)
     wins.columns = ["The study's weights (%)", "Weights near those (%)", "Any weights (%)"]
     table = wins.rename(index=evidence.label).rename_axis("Model")
     caption = (
-        f"How often each model wins in {firmness.DRAWS:,} draws. Each draw resamples whole runs, "
+        f"How often each model wins in {selection.DRAWS:,} draws. Each draw resamples whole runs, "
         "and in the last two columns also draws weights from a Dirichlet distribution. With few "
         "seeds that understates how much runs vary, so the verdict rests on the score's interval."
     )
@@ -195,24 +186,19 @@ def pareto(findings: Findings) -> Iterator[Block]:
     costs_named = {"latency_ms": "latency", "macs": "MACs", "params": "size"}
     named = {"balanced": "balanced accuracy", **{c: costs_named[c] for c in findings.costs}}
     if any(each.is_weighted for each in (findings, *findings.tiers.values())):
-        scored = {FIGURE[c]: CRITERIA[c] for c in findings.choice.weights or ["clean"]}
+        scored = {selection.FIGURE[c]: CRITERIA[c] for c in findings.choice.weights or ["clean"]}
         named = scored if findings.is_weighted else named | scored
-    members = map(evidence.label, firmness.pareto_set(available[list(named)]))
+    members = map(evidence.label, selection.pareto_set(available[list(named)]))
+    guessers = " So is one that may be guessing." * bool(findings.guessing)
     yield Prose(
         f"The Pareto set is {listing(members)}. A model is outside it if another is as good on "
-        f"each of {listing(named.values())}, and better on one."
-        + " So is one that may be guessing."
-        * bool(findings.guessing)
+        f"each of {listing(named.values())}, and better on one.{guessers}"
     )
-    costs = pd.DataFrame({"Parameters (millions)": figures["params"] / 1e6})
+    costs = {"By size": (figures["params"] / 1e6).rename("Parameters (millions)")}
     if "latency_ms" in figures:
-        costs["Median latency (ms)"] = figures["latency_ms"]
+        costs["By speed"] = figures["latency_ms"].rename(COSTS["latency_ms"])
     top1 = (100 * figures[accuracy]).rename(MEASURES[accuracy].title)
-    pairs = {title: pd.concat([costs[title], top1], axis=1) for title in costs}
-    drawn = {
-        f"By {title.split(' (')[0].lower()}": pair.assign(best=firmness.pareto(pair * [-1, 1]))
-        for title, pair in pairs.items()
-    }
+    drawn = {title: pd.concat([cost, top1], axis=1) for title, cost in costs.items()}
     caption = (
         f"Means on {evidence.study.selection.split} images, ineligible models included. A line "
         "joins the models that no other beats on both axes."

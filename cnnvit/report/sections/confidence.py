@@ -6,7 +6,13 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from cnnvit.analysis.calibration import accuracy_at_coverage, answering, ece_floor, reliability
+from cnnvit.analysis.calibration import (
+    COVERAGES,
+    accuracy_at_coverage,
+    answering,
+    ece_floor,
+    reliability,
+)
 from cnnvit.analysis.evidence import Evidence
 from cnnvit.analysis.findings import Findings
 from cnnvit.metrics import Array
@@ -21,7 +27,6 @@ CASES = {
     "Clean, temperature-scaled": ("clean", "temperature"),
     "Noisy": ("noise", "base"),
 }
-COVERAGES = np.arange(2, 101) / 100
 
 
 def _answers(evidence: Evidence, arch: str, condition: str, variant: str = "base") -> list[Array]:
@@ -66,8 +71,8 @@ def abstaining(findings: Findings) -> Iterator[Block]:
 
     def risk(condition: str, arch: str) -> Array:
         variant = "temperature" if condition == "clean" else "base"
-        runs = zip(*_answers(evidence, arch, condition, variant), strict=True)
-        return 100 - 100 * np.mean([accuracy_at_coverage(*run, COVERAGES) for run in runs], axis=0)
+        runs = map(accuracy_at_coverage, *_answers(evidence, arch, condition, variant))
+        return 100 - 100 * np.mean(list(runs), axis=0)
 
     risks = {t: evidence.by_model(partial(risk, c), 100 * COVERAGES) for c, t in CONDITIONS.items()}
     names = "Coverage: images answered (%)", "Risk: answers that are wrong (%)"

@@ -1,6 +1,5 @@
 """What only some studies have: several data sets, pretrained models' twins, several budgets."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 import pandas as pd
@@ -9,8 +8,8 @@ from cnnvit.analysis.claims import possible
 from cnnvit.analysis.comparisons import MEASURES, compare, differences_table
 from cnnvit.analysis.evidence import Evidence
 from cnnvit.analysis.findings import Findings
-from cnnvit.analysis.firmness import pareto
 from cnnvit.analysis.intervals import ALPHA, difference_interval, holm, mean_interval
+from cnnvit.analysis.selection import pareto
 from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.curves import frontiers, lines
@@ -44,7 +43,7 @@ def data_sets(every: list[Findings]) -> Iterator[Block]:
     if len(every) < 2:
         return
     tables = {_title(findings.evidence): _standings(findings) for findings in every}
-    drawn = {title: table[["MiB", "Top-1 (%)", "Pareto"]] for title, table in tables.items()}
+    drawn = {title: table[["MiB", "Top-1 (%)"]] for title, table in tables.items()}
     yield Prose("All data sets", "heading")
     caption = "Test images. A line joins the models that no other beats on both size and accuracy."
     yield Plot("overview", caption, lambda: frontiers(drawn))
@@ -88,22 +87,12 @@ def pretraining(every: list[Findings]) -> Iterator[Block]:
         yield Table("pretraining", caption, pd.DataFrame(rows).assign(Verdict=verdicts))
 
 
-def _lines(evidence: Evidence) -> dict[str, str]:
+def _lines(evidence: Evidence) -> pd.Series:
     """Each label's line, as in "CNN 60k to CNN 1M": one model of its kind from each tier."""
-    seen: Counter[tuple[str | None, str]] = Counter()
-    kinds: dict[tuple[str, int], list[str]] = {}
-    for arch in evidence.sizes.sort_values("params", kind="stable").index:
-        entry = evidence.study.models[arch]
-        seen[entry.tier, entry.model] += 1
-        kinds.setdefault((entry.model, seen[entry.tier, entry.model]), []).append(
-            evidence.label(arch)
-        )
-    named = {
-        label: " to ".join(dict.fromkeys([own[0], own[-1]]))
-        for own in kinds.values()
-        for label in own
-    }
-    return {label: named[label] for label in evidence.names}
+    entries = pd.DataFrame(map(dict, evidence.study.models.values()), evidence.names)
+    entries = entries.assign(label=evidence.names).iloc[evidence.sizes["params"].argsort()]
+    kinds = entries.groupby(["model", entries.groupby(["tier", "model"]).cumcount()])["label"]
+    return kinds.transform(lambda own: " to ".join(own.iloc[[0, -1]].unique()))[evidence.names]
 
 
 def sizes(findings: Findings) -> Iterator[Block]:
@@ -134,11 +123,11 @@ def sizes(findings: Findings) -> Iterator[Block]:
             for column in ("Mean", "Low", "High")
         )
         bands = {title: (low[title], high[title]) for title in mean}
-        return lines(mean, [*dict.fromkeys(names.values())], ("Parameters", ""), {}, bands, True)
+        return lines(mean, list(names.unique()), ("Parameters", ""), {}, bands, True)
 
     yield Prose("Does the answer change with the budget?", "question")
     timed = f" Latency is {where(setting(evidence.timed))}." if evidence.timed else ""
-    yield Plot("sizes", f"Test images, with 95% intervals over seeds and images.{timed}", draw)
+    yield Plot("sizes", f"Test images, shaded to their 95% intervals.{timed}", draw)
     if len(evidence.study.seeds) == 1:  # one has no spread to judge it by
         del samples["latency_ms"]
     within = compare(

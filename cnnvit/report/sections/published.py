@@ -11,8 +11,7 @@ import pandas as pd
 from cnnvit.analysis.claims import Check, checks
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.comparisons import MEASURES
-from cnnvit.analysis.effort import common_setting, spent, totals
-from cnnvit.analysis.evidence import Record
+from cnnvit.analysis.evidence import Record, common_setting, totals
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.intervals import difference
 from cnnvit.errors import Refusal, counted
@@ -103,7 +102,7 @@ def against(findings: Findings, study: Study, baseline: Findings | None) -> Iter
 
 def _curve(runs: list[Record]) -> pd.DataFrame:
     """Means over seeds, for as long as all of them trained."""
-    each = [spent(run).assign(top1=100 * run.history["val_top1"]) for run in runs]
+    each = [run.spent.assign(top1=100 * run.history["val_top1"]) for run in runs]
     return pd.concat(each).groupby(level=0).mean().head(min(map(len, each)))
 
 

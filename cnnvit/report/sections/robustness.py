@@ -10,8 +10,7 @@ from cnnvit.analysis.comparisons import MEASURES
 from cnnvit.analysis.findings import Findings
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.curves import lines
-from cnnvit.report.figures.pictures import heat_maps
-from cnnvit.report.figures.rows import row_dots, top_bars
+from cnnvit.report.figures.rows import heat_maps, row_dots, top_bars
 from cnnvit.report.style import short
 from cnnvit.report.words import CLEAN, CONDITIONS, NOISY, listing, side_by_side
 from cnnvit.study.stages import family_condition, sigma_condition

@@ -5,13 +5,13 @@ from functools import partial
 
 import pandas as pd
 
-from cnnvit.analysis.effort import common_setting, totals
+from cnnvit.analysis.evidence import common_setting, totals
 from cnnvit.analysis.findings import Findings
 from cnnvit.errors import counted
 from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Plot, Prose, Table
+from cnnvit.report.figures.curves import learning_curves
 from cnnvit.report.figures.rows import row_dots, seed_dots
-from cnnvit.report.figures.training import learning_curves
 from cnnvit.report.words import MIB_A_PARAMETER, duration, listing, settings, where
 
 TOP1 = "Validation top-1 (%)"
