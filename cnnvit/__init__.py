@@ -17,8 +17,8 @@ _PUBLIC = {
     "compare": "cnnvit.analysis.frames",
     "load_report": "cnnvit.report.report",
     "run_study": "cnnvit.pipeline.run",
-    "check_budget": "cnnvit.models.budget",
-    "match_model": "cnnvit.models.match",
+    "check_budget": "cnnvit.budget",
+    "match_model": "cnnvit.budget",
 }
 __all__ = list(_PUBLIC)
 

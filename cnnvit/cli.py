@@ -1,15 +1,19 @@
 """The `cnnvit` command. Each subcommand imports what it needs, so that --help is instant."""
 
-import argparse
 import io
 import json
+import re
+import shutil
 import signal
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any
 
-from cnnvit.arguments import make_parser
+from typer import Argument, BadParameter, Exit, Option, Typer
+from typer.main import get_command
+
+from cnnvit import places
 from cnnvit.errors import Refusal
 from cnnvit.pipeline import skip_slow_grammar
 
@@ -17,142 +21,242 @@ if TYPE_CHECKING:
     from cnnvit.records.store import Store
     from cnnvit.study.schema import Study
 
+INTERRUPTED = 130  # the exit status that Typer gives after Ctrl-C
 
-def _audit(options: argparse.Namespace) -> None:
-    from cnnvit.data.audit import audit, describe
-
-    found = audit(Path(options.path))
-    print(json.dumps(found, indent=1) if options.json else "\n".join(describe(found)))
-
-
-def _match(options: argparse.Namespace) -> None:
-    from cnnvit.notebook.budgeting import print_match
-    from cnnvit.notebook.parameters import read_parameters
-
-    costs = (options.params, options.macs) if options.params or options.macs else None
-    if costs and options.to:
-        raise Refusal("Give --to, or --params and --macs, but not both.")
-    named = {name: getattr(options, name) for name in ("study", "arch", "data", "runs")}
-    if not print_match(read_parameters(**named, free=" ".join(options.free)), options.to or costs):
-        sys.exit(1)
+app = Typer(
+    help="Under this budget, on these images, which classifier should I use?",
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 
-def _predict(options: argparse.Namespace) -> None:
-    from cnnvit.deploy.script import predict
-
-    if status := predict(options.folder, options.images, options.json):
-        sys.exit(status)
+def _path(text: str) -> str:
+    """On the command line, as in any command, relative paths start at the working folder."""
+    return str(Path(text).expanduser().absolute())
 
 
-def _export(options: argparse.Namespace) -> None:
+def _study(text: str) -> str:
+    is_file = Path(text).name != text and Path(text).expanduser().exists()
+    return _path(text) if is_file or text.endswith((".yaml", ".yml")) else text
+
+
+def _data(text: str) -> str:
+    from cnnvit.study.datasets import NAMES
+
+    return text if text in NAMES else _path(text)
+
+
+def _cost(text: str) -> int:
+    """As the commands print it, or as in 1e6."""
+    return int(f"{float(text.replace(',', '')):.0f}")
+
+
+def _minutes(text: str) -> int:
+    """From each of sbatch's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text) or not text.strip("0:-"):
+        raise BadParameter(f"must be minutes, H:MM:SS or D-H, not {text!r}")
+    days, _, clock = text.rpartition("-")
+    parts = list(map(int, clock.split(":")))
+    hours, minutes, seconds = [*parts, 0, 0][:3] if days or len(parts) == 3 else [0, *parts, 0][:3]
+    total = 1440 * int(days or 0) + 60 * hours + minutes + -(-seconds // 60)
+    if total < 2:  # the warning before the end would come at the start
+        raise BadParameter(f"must be at least 2 minutes, and {text!r} is less")
+    return total
+
+
+def _option(value: str, text: str, *names: str, **checks: Any) -> Any:
+    return Option(*names, metavar=value, help=text, show_default=False, **checks)
+
+
+def _flag(name: str, text: str) -> Any:
+    return Option(name, help=text)
+
+
+StudyName = Annotated[str, Argument(parser=_study, help="a name in params/, or a YAML file")]
+PathName = Annotated[str, Argument(parser=_path)]
+Runs = Annotated[str | None, _option("DIR", "default: runs/", parser=_path)]
+Out = Annotated[str | None, _option("DIR", "default: reports/local/STUDY/", parser=_path)]
+Publish = Annotated[bool, _flag("--publish", "write report and records to reports/STUDY/")]
+Json = Annotated[bool, _flag("--json", "print it all as JSON")]
+OTHER_DATA = _option("PATH", "in place of the study's", parser=_data)
+RETRAIN = "ignore published records, and train anew the runs whose code has changed"
+TIME = "a job's limit, as for sbatch, after which it is requeued; default: 4:00:00"
+TIMINGS = "add another machine's timings, from an export's predict.py"
+
+
+@app.command()
+def init(folder: PathName) -> None:
+    """Copy the notebooks, and a study file to edit, into a folder. Nothing is replaced."""
+    notebooks = sorted((places.SHIPPED / "notebooks").glob("[!.]*.*"))
+    copies = {Path(folder, "notebooks", file.name): file for file in notebooks}
+    copies[Path(folder, "params", "my-study.yaml")] = places.PACKAGE / "my-study.yaml"
+    if kept := [str(target.relative_to(folder)) for target in copies if target.exists()]:
+        print(f"Kept as they were: {', '.join(kept)}")
+    for target, source in copies.items():
+        if not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target)
+    if not (ignored := Path(folder, ".gitignore")).exists():
+        ignored.write_text("/runs/\n/reports/local/\n.ipynb_checkpoints/\n")
+    print(f"{folder} has the notebooks, and a study to edit in params/my-study.yaml. From there:")
+    print("    cnnvit run demo        # a few minutes, and no download")
+    print("    cnnvit run my-study")
+
+
+@app.command()
+def run(
+    study: StudyName,
+    data: Annotated[list[str] | None, OTHER_DATA] = None,
+    runs: Runs = None,
+    out: Out = None,
+    publish: Publish = False,
+    jobs: Annotated[int | None, _option("N", "runs at once; default: automatic", min=1)] = None,
+    retrain: Annotated[bool, _flag("--retrain", RETRAIN)] = False,
+    slurm: Annotated[bool, _flag("--slurm", "submit the work to a cluster, and return")] = False,
+    partition: Annotated[str | None, _option("NAME", "default: the cluster's")] = None,
+    minutes: Annotated[int | None, _option("TIME", TIME, "--time", parser=_minutes)] = None,
+    gpus: Annotated[int | None, _option("N", "for each Slurm job; default: 0", min=0)] = None,
+    cpus: Annotated[int | None, _option("N", "for each Slurm job; default: 1", min=1)] = None,
+) -> None:
+    """Train, evaluate and time what a study lacks, then report."""
+    _check_one_place(out, publish)
+    from cnnvit.pipeline.plan import make_plan
+    from cnnvit.pipeline.run import run_here
+
+    given: dict[str, Any] = {"partition": partition, "minutes": minutes, "gpus": gpus, "cpus": cpus}
+    asked = {key: value for key, value in given.items() if value is not None}
+    if not slurm:
+        if asked:
+            raise Refusal("--partition, --time, --gpus and --cpus are for a cluster: add --slurm.")
+        return run_here(make_plan(study, data or [], runs, retrain, out, publish), jobs)
+    if not find_spec("submitit"):
+        raise Refusal("--slurm needs submitit: pip install submitit")
+    from cnnvit.pipeline.slurm import Resources, check_cluster, submit_study
+
+    check_cluster(places.runs(runs))
+    plan = make_plan(study, data or [], runs, retrain, out, publish)
+    return submit_study(plan, Resources(**asked, at_once=jobs or Resources.at_once))
+
+
+@app.command()
+def report(
+    study: StudyName,
+    runs: Runs = None,
+    out: Out = None,
+    publish: Publish = False,
+    timings: Annotated[list[Path] | None, _option("FILE", TIMINGS)] = None,
+) -> None:
+    """Rebuild the report from records, without torch or the data."""
+    _check_one_place(out, publish)
+    from cnnvit.deploy.device_timings import take_timings
+    from cnnvit.pipeline.plan import follow_data
+    from cnnvit.pipeline.run import report
+
+    follow_data(*(opened := _open(study, runs)))
+    for path in timings or ():
+        print(f"Added the timings of {take_timings(*opened, path)}")
+    report(*opened, out, publish)
+
+
+@app.command()
+def status(study: StudyName, runs: Runs = None) -> None:
+    """Show where each run stands, and the time left."""
+    from cnnvit.pipeline.status import print_status
+
+    print_status(*_open(study, runs))
+
+
+@app.command()
+def match(
+    study: StudyName,
+    arch: Annotated[str, Argument(help="the model to change")],
+    free: Annotated[list[str], Argument(help="its arguments that may change, such as width depth")],
+    to: Annotated[str | None, _option("ARCH", "the model to match; default: the others")] = None,
+    params: Annotated[int | None, _option("N", "or this many parameters", parser=_cost)] = None,
+    macs: Annotated[int | None, _option("N", "or this many MACs, or both", parser=_cost)] = None,
+    data: Annotated[str | None, OTHER_DATA] = None,
+    runs: Runs = None,
+) -> None:
+    """Find arguments that give one model the others' budget."""
+    from cnnvit.budget import match_model
+
+    print(found := match_model(study, arch, free, to, data, runs, params=params, macs=macs))
+    raise Exit(0 if found.matched else 1)
+
+
+@app.command()
+def export(
+    study: StudyName,
+    out: Annotated[str, _option("DIR", "a new folder", parser=_path)],
+    arch: Annotated[str | None, _option("NAME", "default: the selected model")] = None,
+    seed: Annotated[int | None, _option("N", "default: the best on validation images")] = None,
+    dataset: Annotated[str | None, _option("NAME", "if the study has several")] = None,
+    int8: Annotated[bool, _flag("--int8", "the quantised file")] = False,
+    every: Annotated[bool, _flag("--all", "every run's files, to time elsewhere")] = False,
+    runs: Runs = None,
+) -> None:
+    """Write a model as a folder that needs neither cnnvit nor torch."""
     from cnnvit.deploy.folder import export_all, export_one
+    from cnnvit.pipeline.plan import follow_data
 
-    out, which = options.out.expanduser().absolute(), (options.arch, options.seed, options.int8)
-    if options.all and (options.arch or options.seed is not None or options.int8):
+    if every and (arch or seed is not None or int8):
         raise Refusal("--all exports every model, seed and runtime: leave out the other choices.")
-    common = *_open(options, follow=True), out, options.dataset
-    print(*(export_all(*common) if options.all else export_one(*common, *which)), sep="\n")
+    follow_data(*(opened := _open(study, runs)))
+    common = *opened, Path(out), dataset
+    print(*(export_all(*common) if every else export_one(*common, arch, seed, int8)), sep="\n")
     print(f"Folder: {out}")
 
 
-def _init(options: argparse.Namespace) -> None:
-    from cnnvit.pipeline.init import init
+@app.command()
+def predict(
+    folder: Annotated[Path, Argument(metavar="DIR", help="made by `cnnvit export`")],
+    images: Annotated[list[Path], Argument(metavar="IMAGE...", help="or folders", readable=False)],
+    as_json: Json = False,
+) -> None:
+    """Label images with an exported model."""
+    from cnnvit.deploy.script import predict
 
-    print(*init(Path(options.folder)), sep="\n")
-
-
-def _status(options: argparse.Namespace) -> None:
-    from cnnvit.pipeline.status import print_status
-
-    print_status(*_open(options))
-
-
-def _run(options: argparse.Namespace) -> None:
-    from cnnvit.pipeline.plan import Plan, find_datasets
-    from cnnvit.pipeline.run import run_study
-
-    study, store = _open(options)
-    given = {key: getattr(options, key) for key in ("partition", "minutes", "gpus", "cpus")}
-    asked = {key: value for key, value in given.items() if value is not None}
-    if options.slurm:
-        if not find_spec("submitit"):
-            raise Refusal("--slurm needs submitit: pip install submitit")
-        from cnnvit.pipeline.slurm.submit import Resources, check_cluster, submit_study
-
-        check_cluster(store.folder)
-    elif asked:
-        raise Refusal("--partition, --time, --gpus and --cpus are for a cluster: add --slurm.")
-    plan = Plan(study, find_datasets(study, options.data), store, options.retrain)
-    if options.publish:
-        from cnnvit.pipeline.publish import check_publishable
-
-        check_publishable(study, list(plan.sources))
-    if options.slurm:
-        resources = Resources(**asked, at_once=options.jobs or Resources.at_once)
-        if not submit_study(plan, resources, options.out, options.publish):
-            return
-    else:
-        run_study(plan, options.jobs)
-    _write_report(study, store, options)
+    raise Exit(predict(folder, images, as_json))
 
 
-def _report(options: argparse.Namespace) -> None:
-    from cnnvit.deploy.device_timings import take_timings
+@app.command()
+def data(path: PathName, as_json: Json = False) -> None:
+    """Audit a data set: classes, counts, broken files and leaks."""
+    from cnnvit.data.audit import audit, describe
 
-    study, store = _open(options, follow=True)
-    for path in options.timings:
-        print(f"Added the timings of {take_timings(study, store, path)}")
-    _write_report(study, store, options)
+    found = audit(Path(path))
+    print(json.dumps(found, indent=1) if as_json else "\n".join(describe(found)))
 
 
-def _open(options: argparse.Namespace, follow: bool = False) -> tuple["Study", "Store"]:
-    from cnnvit import places
+def _check_one_place(out: str | None, publish: bool) -> None:
+    if out and publish:
+        raise BadParameter("give --out or --publish, but not both")
+
+
+def _open(study: str, runs: str | None) -> tuple["Study", "Store"]:
     from cnnvit.records.store import Store
     from cnnvit.study.load import load_study
 
-    study, store = load_study(options.study), Store(places.runs(options.runs))
-    if follow:
-        from cnnvit.pipeline.reuse import follow_data
-
-        for line in follow_data(study, store):
-            print(line)
-    return study, store
-
-
-def _write_report(study: "Study", store: "Store", options: argparse.Namespace) -> None:
-    from cnnvit.pipeline.publish import write_report
-
-    print("Writing the report", flush=True)
-    answer, page = write_report(study, store, options.out, options.publish)
-    print(f"\n{answer}\n\nReport: {page}")
-
-
-COMMANDS = {
-    "init": _init,
-    "run": _run,
-    "report": _report,
-    "status": _status,
-    "match": _match,
-    "export": _export,
-    "predict": _predict,
-    "data": _audit,
-}
+    return load_study(study), Store(places.runs(runs))
 
 
 def main(arguments: list[str] | None = None) -> int:
-    options = make_parser().parse_args(arguments)
     skip_slow_grammar()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):  # a log's encoding may lack σ, or a class's name
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        COMMANDS[options.command](options)
+        get_command(app).main(arguments, "cnnvit")
     except (Refusal, OSError) as error:
         print(f"cnnvit: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print("cnnvit: stopped. The same command goes on from here.", file=sys.stderr)
-        return 130
+    except SystemExit as end:  # Typer's way to end, even when all went well
+        if not isinstance(end.code, int):  # a message from the script that exports carry
+            raise
+        if end.code == INTERRUPTED:
+            print("cnnvit: stopped. The same command goes on from here.", file=sys.stderr)
+        return end.code
     return 0
 
 

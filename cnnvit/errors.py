@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -15,6 +16,13 @@ class Refusal(ValueError):
     def _render_traceback_(self) -> list[str]:
         """IPython's hook: a notebook shows the message, not the library's call stack."""
         return [f"Refusal: {self}"]
+
+
+class Stopped(KeyboardInterrupt):
+    """An interrupt that lost no work. The message says how to go on."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
 
 
 def cannot_write(path: Path, error: OSError) -> Refusal:
@@ -46,3 +54,7 @@ def nearest(wrong: object, known: Iterable[str]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

@@ -14,7 +14,7 @@ from cnnvit.analysis.collect import collect
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.intervals import Interval, difference_interval, mean_interval, seed_sample
 from cnnvit.errors import Refusal
-from cnnvit.models.budget import check_budget
+from cnnvit.models.budget import matched_costs
 from cnnvit.notebook import reporting
 from cnnvit.notebook.parameters import read_parameters
 from cnnvit.report.blocks import Plot, Table
@@ -162,11 +162,11 @@ def test_a_baseline_without_runs_still_lends_its_claims_on_the_same_data(
 
 
 def test_each_tier_has_its_own_budget(tmp_path):
-    assert check_budget(load_study("budgets"), 100)["params_gap"].max() < 0.01
+    assert matched_costs(load_study("budgets"), 100)["params_gap"].max() < 0.01
     mixed = tmp_path / "mixed.yaml"
     mixed.write_text("extends: budgets\nmodels: {vit-60k: {tier: 250k}}")
     with pytest.raises(Refusal, match="cnn-250k has 245,632 parameters"):
-        check_budget(load_study(mixed), 100)
+        matched_costs(load_study(mixed), 100)
 
 
 def in_two_tiers(evidence):

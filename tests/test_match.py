@@ -1,6 +1,9 @@
+import sys
+
+import nbformat
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import ROOT, TINY, command, variant
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
@@ -8,7 +11,7 @@ from ruamel.yaml import YAML
 import cnnvit
 from cnnvit.cli import main
 from cnnvit.errors import Refusal
-from cnnvit.models.budget import check_budget
+from cnnvit.models.budget import matched_costs
 from cnnvit.models.cost import count_params
 from cnnvit.models.search import search
 from cnnvit.records.store import Store
@@ -76,13 +79,53 @@ def test_the_command_prints_a_line_that_passes_the_budget_check(tmp_path, capsys
     line = capsys.readouterr().out.splitlines()[-1]
     assert YAML(typ="safe").load(line)["args"]["depth"] == 4
     path.write_text(f"{head}  {line}")
-    assert len(check_budget(load_study(path), 100)) == 3
+    assert len(matched_costs(load_study(path), 100)) == 3
 
 
 def test_the_example_is_matched_and_only_its_own_model_is_left_to_train(tmp_path):
     study, store = load_study(ROOT / "examples/mixer/with-mixer.yaml"), Store(tmp_path)
-    assert check_budget(study, 100)["macs_gap"].max() < 0.01
+    assert matched_costs(study, 100)["macs_gap"].max() < 0.01
     assert {job.arch for job in store.trials(study) if not store.published(job)} == {"mixer"}
     for arch in ("cnn", "vit"):
         winner = store.winner(study, arch, *store.datasets(study))
         assert all(store.published(winner.with_seed(seed)) for seed in study.seeds)
+
+
+def test_the_notebook_shows_the_line_that_the_command_prints(tmp_path, capsys):
+    assert main(["match", "demo", "vit", "width", "mlp_width"]) == 0
+    papermill = [sys.executable, "-m", "papermill", ROOT / "notebooks/budget.ipynb"]
+    given = ["-p", "study", "demo", "-p", "free", "width mlp_width"]
+    code, told = command(*papermill, tmp_path / "out.ipynb", *given)
+    assert code == 0, told
+    (cell,) = (c for c in nbformat.read(tmp_path / "out.ipynb", 4).cells if c.id == "budget-match")
+    assert cell.outputs[0].data["text/plain"] == capsys.readouterr().out.strip()
+
+
+def test_the_command_matches_given_costs_and_fails_if_it_cannot(monkeypatch, capsys):
+    assert main(["match", "demo", "vit", "mlp_width", "--params", "1e6"]) == 0
+    params = int(capsys.readouterr().out.split()[1].replace(",", ""))
+    assert params == pytest.approx(1_000_000, rel=0.01)
+    monkeypatch.setattr("cnnvit.models.match.SECONDS", 0)
+    assert main(["match", "demo", "vit", "mlp_width", "--params", "1,000,000"]) == 1
+    assert capsys.readouterr().out.startswith("No match.")
+
+
+@pytest.mark.parametrize(
+    ("keys", "told"),
+    [
+        ({"to": "cn"}, "Did you mean 'cnn'"),
+        ({"to": "cnn", "macs": 9}, "but not both"),
+        ({"params": 0}, r"(?s)params cannot be 0.*cnnvit.match_model\("),
+    ],
+)
+def test_a_wrong_target_is_refused(keys, told):
+    with pytest.raises(Refusal, match=told):
+        cnnvit.match_model(TINY, "vit", "width", **keys)
+
+
+def test_the_budget_follows_the_datas_classes_and_a_miss_is_refused(tmp_path):
+    own, digits = (cnnvit.check_budget(TINY, data) for data in ("cifar100", None))
+    assert (own.loc["cnn", "dataset"], digits.loc["cnn", "dataset"]) == ("cifar100", "digits")
+    assert (own["params"] > digits["params"]).all()
+    with pytest.raises(Refusal, match="not within"):
+        cnnvit.check_budget(variant(tmp_path, "budget: {tolerance: 0.01}"))

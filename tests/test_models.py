@@ -6,7 +6,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import cnnvit
 from cnnvit.errors import Refusal
-from cnnvit.models.budget import check_budget
+from cnnvit.models.budget import matched_costs
 from cnnvit.models.cost import count_params
 from cnnvit.models.vit import Attention
 from cnnvit.study.load import load_study
@@ -111,9 +111,38 @@ def test_a_wrong_model_is_refused(name, args, told):
 
 @pytest.mark.parametrize(("name", "classes"), [("paper", 100), ("demo", 10)])
 def test_shipped_budgets_are_matched(name, classes):
-    assert check_budget(load_study(name), classes)["params_gap"].max() < 0.01
+    assert matched_costs(load_study(name), classes)["params_gap"].max() < 0.01
 
 
 def test_a_missed_budget_is_refused(tmp_path):
     with pytest.raises(Refusal, match=r"(?s)not within 1.00%.*cnn has [\d,]+ MACs"):
-        check_budget(variant(tmp_path, "budget: {tolerance: 0.01}"), 10)
+        matched_costs(variant(tmp_path, "budget: {tolerance: 0.01}"), 10)
+
+
+@pytest.mark.parametrize(
+    ("product", "macs"),
+    [
+        (lambda x: x[0, 0, :5] @ x[0, 0, 0], 40),
+        (lambda x: x[0, 0, 0] @ x[0, 0, 1], 8),
+        (lambda x: torch.addmv(x[0, 0, 0, :5], x[0, 0, :5], x[0, 0, 0]), 40),
+        (lambda x: torch.conv_transpose2d(x, torch.ones(3, 2, 4, 4), stride=2), 64 * 3 * 2 * 16),
+    ],
+)
+def test_rarer_products_are_counted(product, macs):
+    model = nn.Identity()
+    model.forward = product
+    assert cnnvit.count_macs(model, 8) == macs
+
+
+@pytest.mark.parametrize(
+    ("call", "told"),
+    [
+        (lambda: cnnvit.build_model(Fused, 10), "name in quotes.*'nets.py:Fused'"),
+        (lambda: cnnvit.build_model("cnn"), r"(?s)num_classes.*For example:.*build_model\("),
+        (lambda: cnnvit.count_macs("cnn"), r"(?s)model cannot be 'cnn'.*count_macs\(cnnvit.build"),
+        (lambda: cnnvit.match_budget(Fused, "width", (9, 9), 10), "'nets.py:Fused'"),
+    ],
+)
+def test_a_wrong_argument_is_answered_with_what_to_type(call, told):
+    with pytest.raises(Refusal, match=told):
+        call()

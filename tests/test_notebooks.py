@@ -55,7 +55,7 @@ def test_live_outputs(name, study, store):
 
 def test_one_altered_digit_in_a_notebook_fails(tmp_path):
     text = (ROOT / "notebooks/budget.ipynb").read_text("utf-8")
-    (tmp_path / "altered.ipynb").write_text(text.replace("959,452", "959,453"), "utf-8")
+    (tmp_path / "altered.ipynb").write_text(text.replace("959452", "959453"), "utf-8")
     code, told = nbval(tmp_path / "altered.ipynb", tmp_path / "runs")
     assert code == 1 and re.search(r"\b1 failed", told), told
 

@@ -17,11 +17,10 @@ from cnnvit.errors import Refusal
 from cnnvit.lock import locked
 from cnnvit.notebook.parameters import read_parameters
 from cnnvit.pipeline import sharing
-from cnnvit.pipeline.view import summary
+from cnnvit.pipeline.status import seconds_left, standings, summary
 from cnnvit.records import run as files
 from cnnvit.records.files import write_sealed
 from cnnvit.records.formats import Attempts, Progress
-from cnnvit.records.status import seconds_left, standings
 from cnnvit.records.store import Store
 
 NETS = """

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import cnnvit
 from cnnvit.errors import Refusal
 from cnnvit.evaluation.scorer import load_model
-from cnnvit.models.budget import check_budget
+from cnnvit.models.budget import matched_costs
 from cnnvit.models.pretrained import weights_digest
 from cnnvit.records.store import Store
 from cnnvit.study.datasets import BUILT_IN
@@ -155,11 +155,11 @@ def test_a_model_that_does_not_fit_is_refused_before_training(tmp_path, entry, t
         "from torch import nn\nmake = lambda num_classes: nn.Flatten()"
     )
     with pytest.raises(Refusal, match=f"models.new: .*{told}"):
-        check_budget(variant(tmp_path, f"models: {{new: {{{entry}}}}}"), 10)
+        matched_costs(variant(tmp_path, f"models: {{new: {{{entry}}}}}"), 10)
 
 
 def test_shipped_tags_exist_and_transfer_is_of_like_size():
-    assert check_budget(load_study("transfer"), 100)["params_gap"].max() < 0.1
+    assert matched_costs(load_study("transfer"), 100)["params_gap"].max() < 0.1
     for name in ("lightweight", "transfer", "photos"):
         for entry in filter(lambda e: e.weights, load_study(name).models.values()):
             library, _, model = entry.model.partition(":")

@@ -12,8 +12,8 @@ from cnnvit.analysis.effort import common_setting
 from cnnvit.cli import main
 from cnnvit.notebook import torch_steps
 from cnnvit.pipeline.plan import Plan, find_datasets
+from cnnvit.pipeline.status import standings
 from cnnvit.records import run as files
-from cnnvit.records.status import standings
 from cnnvit.report.blocks import Table
 from cnnvit.report.sections.provenance import provenance
 

@@ -96,15 +96,16 @@ def test_a_run_trains_the_missing_trial_and_then_the_winners_seeds(searched, tmp
         shutil.rmtree(store.own(job).folder)
     with pytest.raises(Refusal, match=r"lacks cnn trial 1.*-p trial NUMBER"):
         plan_training(read_parameters(study=str(study.path), runs=str(store.folder)))
-    rounds, real = [], driver._train
+    rounds, real = [], driver.train
 
-    def watched(plan, slots):
+    def watched(plan, jobs, slots):
         rounds.append([job.title for job in plan.to_train()])
-        real(plan, slots)
+        real(plan, jobs, slots)
 
-    monkeypatch.setattr(driver, "_train", watched)
-    monkeypatch.setattr(Plan, "time", lambda plan: None)
-    driver.run_study(Plan(study, find_datasets(study, []), store, False), None)
+    monkeypatch.setattr(driver, "train", watched)
+    monkeypatch.setattr(driver, "time_models", lambda plan: None)
+    monkeypatch.setattr(driver, "report", lambda *_: None)
+    driver.run_here(Plan(study, find_datasets(study, []), store, False), None)
     assert rounds == [["cnn trial 1"], ["vit seed 29"]]
     assert not (store.own(store.trials(study)[0]) / "eval").exists()
     assert len(collect(study, store)[0].all_records) == 4

@@ -7,10 +7,9 @@ import pytest
 from helpers import CNNVIT, TINY, command, train, variant, wait_for
 from one_node import IS_INSTALLED, one_node, queued
 
-from cnnvit.arguments import make_parser
 from cnnvit.cli import main
-from cnnvit.pipeline.sharing import Slot
-from cnnvit.pipeline.slurm.task import Task
+from cnnvit.pipeline.plan import Plan
+from cnnvit.pipeline.slurm import Resources, Task
 from cnnvit.records import run as files
 from cnnvit.records.store import Store
 from cnnvit.training.device import choose_machine
@@ -130,8 +129,8 @@ def test_a_search_is_followed_by_a_job_that_submits_the_rest(tmp_path, store, cl
     assert sorted(name.split("-")[2] for *_, name in queued()) == ["evaluate", "time", "train"]
 
 
-def test_a_job_that_saves_nothing_is_not_requeued_for_ever(tmp_path):
-    task = Task("tiny", [], str(tmp_path), False, Slot("cpu", 1), None, False, run="one")
+def test_a_job_that_saves_nothing_is_not_requeued_for_ever(study, tmp_path):
+    task = Task(Plan(study, {}, Store(tmp_path), False), Resources(), "train", "one")
     twice = task.checkpoint().function.checkpoint().function
     assert twice.checkpoint() is None
     (saved := tmp_path / "one" / files.CHECKPOINT).parent.mkdir(parents=True)
@@ -143,8 +142,12 @@ def test_a_job_that_saves_nothing_is_not_requeued_for_ever(tmp_path):
     ("typed", "minutes"),
     {"90": 90, "5:30": 6, "4:00:00": 240, "1-2": 1560, "1-0:30": 1470, "2-00:00:01": 2881}.items(),
 )
-def test_a_time_limit_means_what_it_means_to_sbatch(typed, minutes):
-    assert make_parser().parse_args(["run", "demo", "--time", typed]).minutes == minutes
+def test_a_time_limit_means_what_it_means_to_sbatch(typed, minutes, monkeypatch):
+    asked = []
+    monkeypatch.setattr("cnnvit.pipeline.slurm.check_cluster", lambda runs: None)
+    monkeypatch.setattr("cnnvit.pipeline.slurm.submit_study", lambda _, each: asked.append(each))
+    assert main(["run", "demo", "--slurm", "--time", typed]) == 0
+    assert asked == [Resources(minutes=minutes)]
 
 
 def test_cluster_settings_need_a_cluster(monkeypatch, capsys):

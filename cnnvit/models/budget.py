@@ -56,7 +56,7 @@ def costs(study: Study, classes: int) -> pd.DataFrame:
     return table.join(gaps.add_suffix("_gap"))
 
 
-def check_budget(study: Study, classes: int) -> pd.DataFrame:
+def matched_costs(study: Study, classes: int) -> pd.DataFrame:
     """The costs, unless the study declares a matched budget that its models miss."""
     table = costs(study, classes)
     if study.budget:

@@ -3,9 +3,10 @@
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import BeforeValidator
 from torch import nn
 
 from cnnvit.errors import Refusal, nearest
@@ -14,16 +15,32 @@ from cnnvit.models.libraries import LOADING_ARGS, library_maker
 from cnnvit.models.own import import_own
 from cnnvit.models.pretrained import find_head, load_body, read_weights, tame_head
 from cnnvit.models.vit import ViT
+from cnnvit.study.arguments import checked
+from cnnvit.study.values import Count
 from cnnvit.study.weights import LIBRARIES, is_file, split_tag
 
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {"cnn": CNN, "vit": ViT}
 
 
+def _not_code(name: Any) -> Any:
+    if callable(name):
+        own = getattr(name, "__name__", type(name).__name__)
+        raise ValueError(
+            f"give a name in quotes. Call {own}(...) yourself, or save it with %%writefile "
+            f"nets.py and write 'nets.py:{own}'"
+        )
+    return name
+
+
+ModelName = Annotated[str, BeforeValidator(_not_code)]
+
+
+@checked
 def build_model(
-    name: str,
-    num_classes: int,
+    name: ModelName,
+    num_classes: Count,
     *,
-    image_size: int = 32,
+    image_size: Count = 32,
     weights: str | Path | None = None,
     **args: Any,
 ) -> nn.Module:
@@ -31,6 +48,10 @@ def build_model(
 
     The maker is called with `num_classes` and `args`, and with `image_size` if it names one.
     `weights`, a tag or a file, fill every layer but the head.
+
+    >>> model = cnnvit.build_model("vit", num_classes=10, depth=2)
+    >>> len(model.blocks)
+    2
     """
     name, weights = split_tag(name, str(weights) if weights else None)
     return build_start(name, num_classes, image_size, args, weights)

@@ -2,53 +2,38 @@
 
 import copy
 import re
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode, flop_registry, sdpa_flop_count
 
 from cnnvit.errors import Refusal
+from cnnvit.study.arguments import checked
+from cnnvit.study.values import Count
 
-
-def _product(first: int) -> Callable[[Any, Any], int]:
-    """Each output of a matrix product sums over the left operand's last dimension."""
-    return lambda args, out: out.numel() * args[first].shape[-1]
-
-
-def _convolution(args: Any, out: Tensor) -> int:
-    images, weight, transposed = args[0], args[1], args[6]
-    return (images if transposed else out).numel() * weight[0].numel()
-
-
-def _attention(args: Any, _: Any) -> int:
-    query, key, value = args[:3]
-    return query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
-
-
-COUNTED = {
-    **dict.fromkeys(("mm", "bmm", "mv", "dot"), _product(0)),
-    **dict.fromkeys(("addmm", "baddbmm", "addmv"), _product(1)),
-    "convolution": _convolution,
-    "_scaled_dot_product_flash_attention_for_cpu": _attention,
+aten = torch.ops.aten
+# What torch's counter lacks, in FLOPs from the operands' shapes.
+FORMULAS = {
+    aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, v, *_, **__: sdpa_flop_count(
+        q, k, v
+    ),
+    aten.mv: lambda matrix, *_, **__: 2 * matrix.numel(),
+    aten.dot: lambda vector, *_, **__: 2 * vector.numel(),
+    aten.addmv: lambda bias, matrix, *_, **__: 2 * matrix.numel(),
 }
 # Operators that hide matrix products. Counting them as free would be silently wrong.
 HIDDEN = re.compile(r"mm(_|$)|conv(?!ert)|attention|transformer|rnn|lstm|gru|^_?(tri)?linear|cdist")
 
 
-class _Counter(TorchDispatchMode):
-    macs = 0
-
+class _Guard(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        out = func(*args, **(kwargs or {}))
-        name = func.overloadpacket.__name__
-        if name in COUNTED:
-            self.macs += COUNTED[name](args, out)
-        elif HIDDEN.search(name):
-            raise Refusal(f"The MAC counter cannot count the operator {func.overloadpacket}.")
-        return out
+        operator = func.overloadpacket
+        if HIDDEN.search(operator.__name__) and operator not in flop_registry | FORMULAS:
+            raise Refusal(f"The MAC counter cannot count the operator {operator}.")
+        return func(*args, **(kwargs or {}))
 
 
 class _Unfused(TorchFunctionMode):
@@ -58,16 +43,22 @@ class _Unfused(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def count_macs(model: nn.Module, image_size: int = 32) -> int:
+@checked
+def count_macs(model: nn.Module, image_size: Count = 32) -> int:
     """MACs of one image's forward pass: convolutions, linear layers and attention products.
 
     Normalisation, activations, pooling and softmax are left out. `model` is not changed.
+
+    >>> cnnvit.count_macs(cnnvit.build_model("cnn", num_classes=100), image_size=32)
+    67922688
     """
     with torch.inference_mode(False):  # inference mode would hand over operators undecomposed
         traced = copy.deepcopy(model).to("cpu", torch.float32).eval()
-        with torch.no_grad(), _Unfused(), _Counter() as counter:
+        traced.requires_grad_(False)  # or the counter would hook into a backward pass
+        counter = FlopCounterMode(display=False, custom_mapping=FORMULAS)
+        with torch.no_grad(), _Unfused(), _Guard(), counter:
             traced(torch.zeros(1, 3, image_size, image_size))
-    return int(counter.macs)
+    return int(counter.get_total_flops()) // 2
 
 
 def count_params(model: nn.Module) -> int:

@@ -2,23 +2,34 @@
 
 import inspect
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import BeforeValidator
 from torch import nn
 
 from cnnvit.errors import Refusal, nearest
-from cnnvit.models.budget import build_arch, check_logits
-from cnnvit.models.build import build_unloaded, find_maker
+from cnnvit.models.budget import check_logits
+from cnnvit.models.build import ModelName, build_unloaded, find_maker
 from cnnvit.models.cost import count_macs, count_params
 from cnnvit.models.search import Costs, Point, gap, search
-from cnnvit.study.schema import Study
+from cnnvit.study.arguments import checked
+from cnnvit.study.values import Count, Fraction
 
 SECONDS = 40.0
 TOLERANCE = 0.01
-Target = nn.Module | tuple[int | None, int | None]  # or parameters and MACs
+Target = nn.Module | tuple[float | None, float | None]  # or parameters and MACs
+
+
+def _words(value: Any) -> Any:
+    """From text such as "width depth" or "[width, depth]"."""
+    return re.findall(r"\w+", value) if isinstance(value, str) else value
+
+
+Names = Annotated[Sequence[str], BeforeValidator(_words)]
 
 
 @dataclass(frozen=True)
@@ -30,24 +41,41 @@ class Match:
     macs: int
     gap: float
     matched: bool
+    arch: str = "the model"
+
+    def __repr__(self) -> str:
+        """It ends with the line for a study file."""
+        costs = f"{self.params:,} parameters and {self.macs:,} MACs, a gap of {self.gap:.2%}"
+        if self.matched:
+            told = f"Matched: {costs}. In the study file, give {self.arch}"
+        else:
+            advice = "Free more arguments, or raise budget.tolerance."
+            told = f"No match. {advice} The nearest has {costs}"
+        pairs = (f"{name}: {json.dumps(value)}" for name, value in self.args.items())
+        return f"{told}:\n  args: {{{', '.join(pairs)}}}"
 
 
+@checked
 def match_budget(
-    model: str,
-    free: str | Sequence[str],
+    model: ModelName,
+    free: Names,
     target: Target | list[Target],
-    num_classes: int,
+    num_classes: Count,
     *,
-    image_size: int = 32,
+    image_size: Count = 32,
     args: dict[str, Any] | None = None,
-    tolerance: float = TOLERANCE,
+    tolerance: Fraction = TOLERANCE,
 ) -> Match:
     """Changes the `free` arguments of `model`, each a whole number or a list of them.
 
     They start from `args` or else from their defaults. `target` is a module, or (parameters,
     MACs) where one may be None, or a list of such to be matched all at once.
+
+    >>> match = cnnvit.match_budget("vit", "mlp_width", (1_200_000, None), num_classes=10)
+    >>> match.matched, list(match.args)
+    (True, ['mlp_width'])
     """
-    given, free = args or {}, [free] if isinstance(free, str) else list(dict.fromkeys(free))
+    given = args or {}
     first = {name: _starting_value(model, name, given, image_size) for name in free}
     if not first:
         raise Refusal("Name the arguments that may change, such as width and depth.")
@@ -98,37 +126,3 @@ def _starting_value(model: str, name: str, given: dict[str, Any], size: int) -> 
     if not (values and all(type(value) is int and value > 0 for value in values)):
         raise Refusal(f"{name} is {known[name]!r}: only positive whole numbers can be matched.")
     return known[name] if isinstance(known[name], int) else list(values)
-
-
-def match_arch(
-    study: Study, arch: str, free: Sequence[str], classes: int, target: str | Target | None = None
-) -> Match:
-    """To `target`, which may be an arch; by default to the other models of its tier."""
-    tier = next((archs for archs in study.tiers.values() if arch in archs), [])
-    rivals = [target] if target else [other for other in tier if other != arch]
-    for name in (arch, *rivals):
-        if isinstance(name, str) and name not in study.models:
-            raise Refusal(f"{study.name} has no arch {name!r}. {nearest(name, study.models)}")
-    if not rivals:
-        raise Refusal(f"{study.name} has no other model to match: give parameters and MACs.")
-    if (entry := study.models[arch]).weights:
-        raise Refusal(f"{arch} is pretrained, and its weights would not fit other arguments.")
-    return match_budget(
-        entry.model,
-        free,
-        [build_arch(study, r, classes, loaded=False) if isinstance(r, str) else r for r in rivals],
-        classes,
-        image_size=study.recipe.image_size,
-        args=entry.args,
-        tolerance=study.budget.tolerance if study.budget else TOLERANCE,
-    )
-
-
-def describe(arch: str, match: Match) -> Iterator[str]:
-    costs = f"{match.params:,} parameters and {match.macs:,} MACs, a gap of {match.gap:.2%}"
-    if match.matched:
-        yield f"Matched: {costs}. In the study file, give {arch}:"
-    else:
-        yield f"No match. Free more arguments, or raise budget.tolerance. The nearest has {costs}:"
-    pairs = (f"{name}: {json.dumps(value)}" for name, value in match.args.items())
-    yield f"  args: {{{', '.join(pairs)}}}"

@@ -11,16 +11,16 @@ from cnnvit import places
 from cnnvit.data.cache import prepare
 from cnnvit.data.dataset import is_cached, open_dataset
 from cnnvit.deploy.latency import time_runs
-from cnnvit.errors import Refusal, counted
+from cnnvit.errors import Refusal, clock, counted
 from cnnvit.evaluation.review import adopt, check
 from cnnvit.evaluation.stages import evaluate
-from cnnvit.models.budget import check_budget
+from cnnvit.models.budget import matched_costs
 from cnnvit.notebook.parameters import Parameters
 from cnnvit.notebook.progress import show_progress
 from cnnvit.records.run import WEIGHTS, Run
-from cnnvit.records.status import clock, restart_notice
 from cnnvit.records.store import Store
 from cnnvit.records.timings import Occasion, comparable_timings, noise, setting
+from cnnvit.records.verify import restart_notice
 from cnnvit.study.datasets import BUILT_IN, NAMES, DataName
 from cnnvit.study.identity import Job, plan_job
 from cnnvit.study.schema import Study
@@ -53,7 +53,7 @@ def plan_training(parameters: Parameters) -> Training:
         except Refusal as error:
             raise Refusal(f"{error} To train one trial, add -p trial NUMBER.") from None
         job = plan_job(study, job.arch, job.seed, dataset, winner.trial).with_seed(job.seed)
-    cost = check_budget(study, dataset.classes).loc[job.arch]
+    cost = matched_costs(study, dataset.classes).loc[job.arch]
     if len(study.data) == 1:
         where = source if source in NAMES else str(places.in_project(source))
         parameters.store.bind(study, {dataset: where}, keep_others=True)

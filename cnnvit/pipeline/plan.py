@@ -1,32 +1,26 @@
-"""What a study still lacks, and the notebooks that supply it, on this machine or on a cluster."""
+"""What a study still lacks, given what is stored, today's code, and the data as it is now."""
 
-import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+import pickle
+import subprocess
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from tqdm import tqdm
-
+from cnnvit import places
 from cnnvit.data.cache import prepare
 from cnnvit.data.dataset import open_dataset
 from cnnvit.data.official import check_official
 from cnnvit.errors import Refusal, counted
-from cnnvit.pipeline import view
-from cnnvit.pipeline.execute import Execution, executing
-from cnnvit.pipeline.reuse import review_runs
-from cnnvit.pipeline.sharing import Slot
-from cnnvit.records.run import CHECKPOINT, NOTEBOOK, WEIGHTS
-from cnnvit.records.status import restart_notice
+from cnnvit.records.provenance import is_trusted
+from cnnvit.records.run import WEIGHTS
 from cnnvit.records.store import Store
-from cnnvit.records.verify import verify, without_weights
-from cnnvit.study.datasets import BUILT_IN, DataName
+from cnnvit.records.verify import restart_notice, verify, without_weights
+from cnnvit.study.datasets import BUILT_IN, NAMES, DataName
 from cnnvit.study.identity import Job
+from cnnvit.study.load import load_study
 from cnnvit.study.schema import Study
 from cnnvit.study.stages import all_stages
-
-WATCH_SECONDS = 1
 
 
 def find_datasets(study: Study, data: list[str]) -> dict[DataName, str]:
@@ -43,36 +37,36 @@ def find_datasets(study: Study, data: list[str]) -> dict[DataName, str]:
 
 @dataclass(frozen=True)
 class Plan:
+    """What `cnnvit run` was asked for. Its methods read from the runs folder what is left."""
+
     study: Study
     sources: dict[DataName, str]
     store: Store
     retrain: bool
+    out: str | None = None
+    publish: bool = False
+
+    @cached_property
+    def trials(self) -> list[Job]:
+        return self.store.trials(self.study, list(self.sources))
 
     @cached_property
     def searching(self) -> bool:
         """Whether trials were left when this was first asked. A new plan follows the search."""
-        return bool(self._untrained(self.store.trials(self.study, list(self.sources))))
+        return bool(self.trials and self.to_train(self.trials))
 
     @cached_property
     def jobs(self) -> list[Job]:
         """The trials while the search lasts, and then the study's runs."""
-        listed = self.store.trials if self.searching else self.store.jobs
-        return listed(self.study, list(self.sources))
+        return self.trials if self.searching else self.store.jobs(self.study, list(self.sources))
 
-    def _is_local(self, job: Job) -> bool:
-        return self.retrain or not self.store.published(job)
-
-    @property
-    def local(self) -> list[Job]:
+    def local(self, jobs: list[Job] | None = None) -> list[Job]:
         """The runs that no published record serves."""
-        return list(filter(self._is_local, self.jobs))
+        return [job for job in jobs or self.jobs if self.retrain or not self.store.published(job)]
 
-    def _untrained(self, jobs: list[Job]) -> list[Job]:
-        return [job for job in jobs if self._is_local(job) and not self.store.own(job).is_complete]
-
-    def to_train(self) -> list[Job]:
+    def to_train(self, jobs: list[Job] | None = None) -> list[Job]:
         """By seed or trial, so that every model has a result early. Two archs may be one run."""
-        left = {job.spec.id: job for job in self._untrained(self.jobs)}
+        left = {job.spec.id: job for job in self.local(jobs) if not self.store.own(job).is_complete}
         return sorted(left.values(), key=lambda job: job.trial or job.seed)
 
     def describe(self) -> str:
@@ -97,12 +91,9 @@ class Plan:
 
     def check(self) -> None:
         """Whatever would stop the study after hours of training stops it now."""
-        study, datasets = self.study, list(self.sources)
+        study = self.study
         self.store.catch_up(study)
-        for line in review_runs(
-            self.store, self.store.possible_jobs(study, datasets), self.retrain
-        ):
-            view.console.print(line)
+        _review(self.store, self.store.possible_jobs(study, list(self.sources)), self.retrain)
         to_train = self.to_train()  # only now, as the review moves and copies runs
         for job in self.jobs:
             if job not in to_train and (run := self.store.find(job)).is_complete:
@@ -118,64 +109,76 @@ class Plan:
                 if study.evaluation.official_corruptions:
                     check_official(Path(study.evaluation.official_corruptions), test.labels)
         self.store.bind(study, self.sources)
-
-    def executing(self, name: str) -> AbstractContextManager[Execution]:
-        parameters = {"study": str(self.study.path), "runs": str(self.store.folder)}
-        return executing(name, self.store.study_folder(self.study) / f"{name}.ipynb", parameters)
-
-    @contextmanager
-    def checking_models(self) -> Iterator[None]:
-        """Executes budget.ipynb meanwhile, unless runs only resume: those check for themselves."""
-        resuming = [(self.store.own(job) / CHECKPOINT).exists() for job in self.to_train()]
-        if resuming and all(resuming):
-            yield
-            return
-        with self.executing("budget") as budget:
-            yield
-            budget.check()
-
-    def training(self, job: Job, slot: Slot) -> AbstractContextManager[Execution]:
-        parameters = {
-            "study": str(self.study.path),
-            "arch": job.arch,
-            "seed": job.seed,
-            "data": self.sources[job.dataset],
-            "device": slot.device,
-            "runs": str(self.store.folder),
-            **({"trial": job.trial} if job.trial else {}),
-        }
-        return executing("train", self.store.own(job) / NOTEBOOK, parameters, slot.environment())
-
-    def failure(self, job: Job, training: Execution) -> str | None:
-        """Waits for the end. Only a completion record counts as success."""
-        if (reason := training.failure()) or not self.store.own(job).is_complete:
-            return f"{job.title} failed: {reason or 'it ended unfinished.'}"
-        return None
-
-    def evaluate(self) -> None:
-        if self.lacking():
-            view.console.print("Evaluating under noise and corruptions")
-            with self.executing("evaluate") as evaluation:
-                _watch(evaluation, self.lacking, "evaluation")
-        if self.awaits_export():
-            view.console.print("Exporting to ONNX")
-            with self.executing("export") as export:
-                _watch(export, self.unscored, "file")
-
-    def time(self) -> None:
-        bare = [run for run in map(self.store.find, self.jobs) if not (run / WEIGHTS).exists()]
-        if bare:
-            view.console.print(f"No latency is timed here, as {without_weights(bare[0])}")
-            return
-        view.console.print("Timing")
-        with self.executing("latency") as latency:
-            latency.check()
+        print(self.describe())
 
 
-def _watch(execution: Execution, left: Callable[[], int], unit: str) -> None:
-    total = left()
-    with tqdm(total=total, unit=unit, disable=None, smoothing=0, leave=False) as bar:
-        while execution.process.poll() is None:
-            time.sleep(WATCH_SECONDS)
-            bar.update(total - left() - bar.n)
-    execution.check()
+def make_plan(
+    study: Study | str | Path,
+    data: list[str],
+    runs: str | Path | None,
+    retrain: bool,
+    out: str | Path | None,
+    publish: bool,
+) -> Plan:
+    """Relative paths start at the project. A plan's are absolute, as other processes read them."""
+    if out and publish:
+        raise Refusal("publish writes the report to reports/STUDY/, so leave out `out`.")
+    study = load_study(study)
+    sources = find_datasets(study, [d if d in NAMES else str(places.in_project(d)) for d in data])
+    if publish:
+        from cnnvit.pipeline.publish import check_publishable
+
+        check_publishable(study, list(sources))
+    out = str(places.in_project(out)) if out else None
+    return Plan(study, sources, Store(places.runs(runs)), retrain, out, publish)
+
+
+def _review(store: Store, jobs: list[Job], retrain: bool) -> None:
+    """`evaluation.review.settle` in a process of its own, unless nothing can have changed."""
+    doubtful = any(
+        job.dataset.name not in BUILT_IN
+        or not all(is_trusted(attempt.code, job.spec) for attempt in run.last_attempts())
+        for job, run in store.stored(jobs, use_published=not retrain)
+    )
+    if not (doubtful or any(map(store.before_edit, jobs))):
+        return
+    words = [sys.executable, "-P", "-m", "cnnvit.evaluation.review"]
+    task = pickle.dumps((store, jobs, retrain))
+    done = subprocess.run(words, input=task, capture_output=True, check=False)
+    if done.returncode:
+        told = done.stderr.decode(errors="replace")[-1000:]
+        raise Refusal(f"The stored runs could not be checked against today's code:\n{told}")
+    told, refusal = pickle.loads(done.stdout)
+    if refusal:
+        raise Refusal(refusal)
+    for line in told:
+        print(line)
+
+
+def follow_data(study: Study, store: Store) -> None:
+    """Takes new names from data that is still where the study last ran on it."""
+    if not (binding := store.binding(study)):
+        return
+    datasets = list(binding.datasets)
+    # Where the sources were not written down, the study's own may be the same images.
+    for place, (then, source) in enumerate(
+        zip(binding.datasets, binding.sources or study.data, strict=False)
+    ):
+        if then.name in NAMES or not Path(source).exists():
+            continue
+        try:
+            now = prepare(source, study.recipe.image_size, skip_broken=True)
+        except Refusal:  # the records do without it
+            continue
+        changed = f"{source} has changed since {study.name} ran on it"
+        if now.digest == then.digest:
+            datasets[place] = now.model_copy(update={"name": then.name})
+        elif gone := sorted(set(then.class_names) - set(now.class_names)):
+            raise Refusal(
+                f"{changed}, and no longer has the class {gone[0]!r}. `cnnvit run` trains on it as "
+                "it is now, and keeps the earlier runs."
+            )
+        elif binding.sources:
+            print(f"{changed}. These runs are of the earlier images; `cnnvit run` follows.")
+    if datasets != list(binding.datasets):
+        store.rebind(study, binding.model_copy(update={"datasets": tuple(datasets)}))

@@ -1,16 +1,90 @@
-"""`cnnvit status`: where each run stands, and what Slurm has of the study."""
+"""Where a study's runs stand and how long the rest will take, for `cnnvit status` and `run`."""
 
+from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from heapq import heapreplace
 
-from cnnvit.errors import Refusal
-from cnnvit.pipeline import view
-from cnnvit.pipeline.slurm import queue
-from cnnvit.records.formats import Attempt
+from tabulate import tabulate
+
+from cnnvit.errors import Refusal, clock, counted
+from cnnvit.pipeline import queue
+from cnnvit.records.formats import Attempt, Progress
 from cnnvit.records.provenance import cores
-from cnnvit.records.status import Standing, restart_notice, standings
+from cnnvit.records.run import CHECKPOINT
 from cnnvit.records.store import Store
+from cnnvit.records.verify import restart_notice
+from cnnvit.study.identity import Job
 from cnnvit.study.schema import Study
+
+
+@dataclass(frozen=True)
+class Standing:
+    job: Job
+    state: str  # done, published, queued, running, interrupted or missing
+    share: float
+    seconds_left: float | None  # None until some run of its tier has shown its speed
+    borrowed: bool = False  # whether that speed is another model's, or on other data
+
+
+def standings(store: Store, jobs: list[Job], use_published: bool = True) -> list[Standing]:
+    seen = [(job, progress) for job in jobs if (progress := store.own(job).progress())]
+    rows = []
+    for job in jobs:
+        run = store.own(job)
+        progress, busy = run.progress(), run.is_busy
+        if run.is_complete:
+            rows.append(Standing(job, "done", 1, 0))
+        elif use_published and not busy and store.published(job):
+            rows.append(Standing(job, "published", 1, 0))
+        elif progress:
+            state = "running" if busy else "interrupted"
+            share = progress.step / progress.steps
+            if not busy:  # the unfinished epoch will be repeated
+                epochs = job.spec.recipe.epochs
+                saved = progress.step * epochs // progress.steps
+                share = saved / epochs if (run / CHECKPOINT).exists() else 0
+            rows.append(Standing(job, state, share, (1 - share) * _whole(progress)))
+        else:
+            state = "interrupted" if (run / CHECKPOINT).exists() else "missing"
+            rows.append(Standing(job, "running" if busy else state, 0, *_guess(job, seen)))
+    return rows
+
+
+def _whole(progress: Progress) -> float:
+    return progress.steps * progress.seconds_per_step
+
+
+def _guess(job: Job, seen: list[tuple[Job, Progress]]) -> tuple[float | None, bool]:
+    """A run takes as long as the same model's other seeds, or failing that, its tier's runs."""
+    models = job.study.models
+    alike = [p for other, p in seen if (other.arch, other.dataset) == (job.arch, job.dataset)]
+    known = alike or [p for other, p in seen if models[other.arch].tier == models[job.arch].tier]
+    return (sum(map(_whole, known)) / len(known), not alike) if known else (None, False)
+
+
+def seconds_left(rows: list[Standing], at_once: int) -> float | None:
+    """Training time until the last run ends, when each starts as soon as a place is free."""
+    ends = [0.0] * max(at_once, 1)
+    for row in sorted(rows, key=lambda row: (row.state != "running", row.job.seed)):
+        if row.seconds_left is None:
+            return None
+        heapreplace(ends, ends[0] + row.seconds_left)
+    return max(ends)
+
+
+def summary(rows: list[Standing], at_once: int) -> str:
+    counts = ", ".join(f"{n} {state}" for state, n in Counter(row.state for row in rows).items())
+    left = seconds_left(rows, at_once)
+    if left is None:
+        each = " of each tier" * (len(rows[0].job.study.tiers) > 1)
+        return f"{counts}; the time left is known once a run{each} has started"
+    if not left:
+        return counts
+    told = f"{counts}; {clock(left)} of training left, {at_once} at a time"
+    if borrowed := sum(row.borrowed for row in rows):
+        return f"{told} (a guess for {counted(borrowed, 'run')} unlike any that has started)"
+    return told
 
 
 def print_status(study: Study, store: Store) -> None:
@@ -37,10 +111,15 @@ def print_status(study: Study, store: Store) -> None:
         if ticket := tickets.get(queue.follow_up(study, step)):
             notes.append(f"The {words}: {_told(ticket)}")
     running = sum(row.state == "running" for row in rows)
-    view.console.print(view.table(rows))
-    view.console.print(view.summary(rows, running or _at_once(store, rows)))
-    for note in notes:
-        view.console.print(note)
+    print(_table(rows), summary(rows, running or _at_once(store, rows)), *notes, sep="\n")
+
+
+def _table(rows: list[Standing]) -> str:
+    cells = [("run", "id", "state", "done", "left")]
+    for row in rows:
+        left = clock(row.seconds_left) + "?" * row.borrowed if row.seconds_left else ""
+        cells.append((row.job.title, row.job.spec.id, row.state, f"{row.share:.0%}", left))
+    return tabulate(cells, tablefmt="plain", disable_numparse=True)
 
 
 def _at_once(store: Store, rows: list[Standing]) -> int:

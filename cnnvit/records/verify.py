@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from cnnvit.errors import Refusal
-from cnnvit.records.run import HISTORY, SPEC, WEIGHTS, Run
-from cnnvit.study.identity import RunSpec
+from cnnvit.records.run import CHECKPOINT, HISTORY, SPEC, WEIGHTS, Run
+from cnnvit.study.identity import Job, RunSpec
 
 SPLIT_KEYS = ("validation_fraction", "split_seed")
 PREPROCESSING_KEYS = ("image_size", "mean", "std", "crop_padding", "flip", "resized_crop", "jitter")
@@ -77,6 +77,10 @@ def without_weights(run: Run) -> str:
     return f"{run / WEIGHTS} is missing. " + (
         advice(run) if is_own else "It was published without weights: `cnnvit run` with --retrain."
     )
+
+
+def restart_notice(job: Job) -> str:
+    return f"{job.title} has lost its {CHECKPOINT}, so it trains from the start."
 
 
 def verify(run: Run, wanted: RunSpec) -> None:

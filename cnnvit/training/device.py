@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import sys
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,6 +13,7 @@ import torch
 from cnnvit.errors import Refusal
 from cnnvit.records import provenance
 from cnnvit.records.formats import Hardware
+from cnnvit.stopwatch import own_peak_mib
 
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -49,12 +49,7 @@ class Machine:
         """On CUDA the tensors' peak; elsewhere the whole process's."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device) / 2**20
-        if sys.platform == "win32":
-            return psutil.Process().memory_info().peak_wset / 2**20
-        import resource
-
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return peak / (2**20 if sys.platform == "darwin" else 2**10)
+        return own_peak_mib() or psutil.Process().memory_info().peak_wset / 2**20  # on Windows
 
 
 def repeatable(wanted: bool) -> AbstractContextManager[Any]:

@@ -1,1 +1,0 @@
-"""`cnnvit run --slurm`: the same steps as on one machine, as jobs of a Slurm cluster."""
