@@ -10,7 +10,7 @@ from PIL import Image
 from scipy import ndimage
 
 from cnnvit.data.corruptions import FAMILIES, SEVERITIES, add_noise, corrupt, noise_field
-from cnnvit.data.corruptions.resampling import sample, streak
+from cnnvit.data.corruptions.planes import sample, streak
 
 ROUNDING = 0.501  # Half a level, and float32's error.
 every_family = pytest.mark.parametrize("family", FAMILIES)

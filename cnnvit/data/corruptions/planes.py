@@ -1,13 +1,59 @@
-"""Spatial operators that several families share. Images are (N, C, S, S)."""
+"""What the families share: the layout of their images, random draws, and spatial operators.
 
+Callers hold `Pixels`: uint8 (N, H, W, 3). The families work on "planes": float32 (N, 3, H, W)
+on a 0-1 scale, where a separable filter is a matrix product on the last two axes.
+"""
+
+import hashlib
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 from scipy import ndimage
 
-from cnnvit.data.corruptions.layout import Floats
+Pixels = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+Streams = Sequence[np.random.Generator]  # draws belong to an image, not to its place in a batch
+
+
+def to_planes(images: Pixels) -> Floats:
+    """Convert uint8 (N, H, W, 3) to float32 (N, 3, H, W) on a 0-1 scale."""
+    planes = np.array(images.transpose(0, 3, 1, 2), dtype=np.float32, order="C")
+    planes /= 255
+    return planes
+
+
+def to_pixels(planes: Floats) -> Pixels:
+    """Clip (N, 3, H, W) to 0-1 and round it to uint8 (N, H, W, 3)."""
+    levels: Pixels = np.rint(np.clip(planes, 0, 1) * 255).astype(np.uint8)
+    return levels.transpose(0, 2, 3, 1)
+
+
+def image_streams(images: Pixels, condition: str) -> Streams:
+    """Seed one generator for each image of (N, H, W, 3) from its pixels and `condition`."""
+    prefix = condition.encode() + b"\0"
+    digests = (hashlib.sha256(prefix + image.tobytes()).digest() for image in images)
+    # PCG64 by name, because default_rng is free to change its bit generator.
+    return [np.random.Generator(np.random.PCG64(int.from_bytes(d, "little"))) for d in digests]
+
+
+def normal(streams: Streams, shape: tuple[int, ...]) -> Floats:
+    """Draw standard normal values, (N, *shape), each row from its own stream."""
+    values = np.empty((len(streams), *shape), dtype=np.float32)
+    for stream, row in zip(streams, values, strict=True):
+        stream.standard_normal(dtype=np.float32, out=row)
+    return values
+
+
+def uniform(streams: Streams, shape: tuple[int, ...], low: float, high: float) -> Floats:
+    """Draw uniform values from `low` to `high`, (N, *shape), each row from its own stream."""
+    values = np.stack([stream.random(shape, dtype=np.float32) for stream in streams])
+    values *= high - low
+    values += low
+    return values
 
 
 def separable(planes: Floats, matrix: Floats) -> Floats:
