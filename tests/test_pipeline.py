@@ -111,7 +111,8 @@ def test_paths_mean_the_same_from_the_notebooks_folder(monkeypatch):
 
 def test_the_published_report_is_rebuilt_without_torch_or_data(tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
-    bare = {**os.environ, "PYTHONPATH": str(tmp_path), "CNNVIT_CACHE": str(tmp_path / "cache")}
+    path = os.pathsep.join(map(str, (tmp_path, ROOT)))
+    bare = {**os.environ, "PYTHONPATH": path, "CNNVIT_CACHE": str(tmp_path / "cache")}
     (out := tmp_path / "out").mkdir()
     (out / "mine.txt").write_text("kept")
     code, told = command(*CNNVIT, "report", "paper", "--out", out, env=bare, cwd=ROOT)

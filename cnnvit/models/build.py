@@ -16,8 +16,7 @@ from cnnvit.models.own import import_own
 from cnnvit.models.pretrained import find_head, load_body, read_weights, tame_head
 from cnnvit.models.vit import ViT
 from cnnvit.study.arguments import checked
-from cnnvit.study.values import Count
-from cnnvit.study.weights import LIBRARIES, is_file, split_tag
+from cnnvit.study.values import LIBRARIES, Count, is_file, split_tag
 
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {"cnn": CNN, "vit": ViT}
 

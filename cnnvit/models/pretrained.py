@@ -15,7 +15,7 @@ from cnnvit import places
 from cnnvit.errors import Refusal
 from cnnvit.models.libraries import published_pairs, published_weights
 from cnnvit.study.recipe import Normalisation
-from cnnvit.study.weights import LIBRARIES, is_file
+from cnnvit.study.values import LIBRARIES, is_file
 
 PAIR_KEY = "normalisation"  # in the metadata of a run's weights
 LARGE_HEAD = 2  # times the deviation of torch's own linear layer

@@ -1,11 +1,15 @@
-"""Digests of plain values and of Python source."""
+"""Digests of plain values, of Python source and of weights files."""
 
 import ast
 import hashlib
 import json
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
+
+from cnnvit.errors import Refusal
+from cnnvit.study.values import is_file
 
 
 def digest(value: Any) -> str:
@@ -33,3 +37,18 @@ def _plain(node: Any) -> Any:
         fields = {name: _plain(value) for name, value in ast.iter_fields(node)}
         return [type(node).__name__, {k: v for k, v in fields.items() if v not in (None, [])}]
     return node
+
+
+def identify(weights: str | None, where: str) -> str | None:
+    """A tag stands for itself, and a file's checksum for the file."""
+    if not (weights and is_file(weights)):
+        return weights
+    if not (path := Path(weights)).is_file():
+        raise Refusal(f"{where}: there is no weights file {path}.")
+    return _checksum(path, path.stat().st_mtime_ns)
+
+
+@cache
+def _checksum(path: Path, modified: int) -> str:
+    with path.open("rb") as file:
+        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"

@@ -11,11 +11,10 @@ from pydantic import JsonValue
 from cnnvit import places
 from cnnvit.errors import Refusal, nearest
 from cnnvit.study.datasets import DataName
-from cnnvit.study.fingerprint import digest, fingerprint
+from cnnvit.study.fingerprint import digest, fingerprint, identify
 from cnnvit.study.recipe import Recipe
 from cnnvit.study.schema import Study
-from cnnvit.study.values import Frozen, Seed
-from cnnvit.study.weights import LIBRARIES, identify
+from cnnvit.study.values import LIBRARIES, Frozen, Seed
 
 
 class RunSpec(Frozen):

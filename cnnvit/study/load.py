@@ -13,9 +13,8 @@ from cnnvit.errors import Refusal, nearest
 from cnnvit.study.arguments import checked
 from cnnvit.study.datasets import NAMES
 from cnnvit.study.fingerprint import digest
-from cnnvit.study.normalisation import self_normalised
-from cnnvit.study.schema import Selection, Study, StudyFile
-from cnnvit.study.weights import is_file
+from cnnvit.study.schema import Selection, Study, StudyFile, self_normalised
+from cnnvit.study.values import is_file
 
 SUFFIXES = (".yaml", ".yml")
 

@@ -4,6 +4,25 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from cnnvit.errors import Refusal
+
+LIBRARIES = ("torchvision", "timm")
+WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
+
+
+def is_file(weights: str) -> bool:
+    return weights.lower().endswith(WEIGHTS_SUFFIXES)
+
+
+def split_tag(model: str, weights: str | None) -> tuple[str, str | None]:
+    """timm:NAME.TAG is timm:NAME with the weights TAG."""
+    name, _, tag = model.partition(".") if model.startswith("timm:") else (model, "", "")
+    if weights and weights.startswith(f"{name}.") and name.startswith("timm:"):
+        weights = weights.removeprefix(f"{name}.")
+    if tag and weights not in (None, tag):
+        raise Refusal(f"{model} names its weights already: write {name}, or leave weights out.")
+    return name, tag or weights
+
 
 def _listed(value: Any) -> Any:
     if isinstance(value, str) and value.startswith("[") and value.endswith("]"):  # a quoted list
