@@ -13,12 +13,21 @@ _PUBLIC = {
     "load_results": "cnnvit.analysis.results",
     "load_study": "cnnvit.study.load",
     "match_budget": "cnnvit.models.match",
-    # To come
+    "fit": "cnnvit.api.fitting",
+    "evaluate": "cnnvit.api.fitting",
+    "load_data": "cnnvit.data.dataset",
+    "load_run": "cnnvit.api.runs",
+    "plan_run": "cnnvit.api.studies",
+    "evaluate_study": "cnnvit.api.studies",
+    "export_study": "cnnvit.api.studies",
+    "time_study": "cnnvit.api.studies",
+    "show_images": "cnnvit.api.live",
+    "live_curves": "cnnvit.api.live",
     "compare": "cnnvit.analysis.frames",
     "load_report": "cnnvit.report.report",
     "run_study": "cnnvit.pipeline.run",
-    "check_budget": "cnnvit.budget",
-    "match_model": "cnnvit.budget",
+    "check_budget": "cnnvit.api.budget",
+    "match_model": "cnnvit.api.budget",
 }
 __all__ = list(_PUBLIC)
 

@@ -100,6 +100,7 @@ def init(folder: PathName) -> None:
     if not (ignored := Path(folder, ".gitignore")).exists():
         ignored.write_text("/runs/\n/reports/local/\n.ipynb_checkpoints/\n")
     print(f"{folder} has the notebooks, and a study to edit in params/my-study.yaml. From there:")
+    print("    jupyter lab notebooks/tour.ipynb")
     print("    cnnvit run demo        # a few minutes, and no download")
     print("    cnnvit run my-study")
 
@@ -179,7 +180,7 @@ def match(
     runs: Runs = None,
 ) -> None:
     """Find arguments that give one model the others' budget."""
-    from cnnvit.budget import match_model
+    from cnnvit.api.budget import match_model
 
     print(found := match_model(study, arch, free, to, data, runs, params=params, macs=macs))
     raise Exit(0 if found.matched else 1)

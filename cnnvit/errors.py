@@ -19,10 +19,18 @@ class Refusal(ValueError):
 
 
 class Stopped(KeyboardInterrupt):
-    """An interrupt that lost no work. The message says how to go on."""
+    """An interrupt that says what is kept. It still ends a Run All."""
 
     def _render_traceback_(self) -> list[str]:
-        return [str(self)]
+        return [f"Stopped. {self}"]
+
+
+@contextmanager
+def calmly(kept: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Stopped(kept) from None
 
 
 def cannot_write(path: Path, error: OSError) -> Refusal:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from cnnvit.errors import Refusal, Stopped
+from cnnvit.errors import Refusal, calmly
 from cnnvit.lock import locked
 from cnnvit.pipeline.execute import Execution, executing
 from cnnvit.pipeline.plan import Plan, make_plan
@@ -57,11 +57,9 @@ def run_study(
     Report: .../report.html
     """
     named = data if isinstance(data, list) else [data] if data else []
-    try:
+    with calmly("What was saved is kept, and the same call resumes."):
         plan = make_plan(study, list(map(str, named)), runs, retrain, out, publish)
         run_here(plan, jobs)
-    except KeyboardInterrupt:
-        raise Stopped("Stopped. What was saved is kept, and the same call resumes.") from None
     from cnnvit.report.report import load_report
 
     return load_report(plan.study, runs=plan.store.folder)
