@@ -178,7 +178,7 @@ def test_a_failed_download_says_how_to_go_on(hub, monkeypatch, fault):
     monkeypatch.setattr(download, "TIMEOUT_SECONDS", (3, 0.3 if fault == "stall" else 10))
     if fault == "other images":
         BUILT_IN["cifar100"] = BUILT_IN["cifar100"].model_copy(update={"digest": "0" * 64})
-    with pytest.raises(Refusal, match=r"(?s)--data PATH.*run_all.sh demo"):
+    with pytest.raises(Refusal, match=r"(?s)--data PATH.*cnnvit run demo"):
         prepare("cifar100", 32)
     assert [p.name for p in Path(os.environ["CNNVIT_CACHE"]).glob("*/*") if p.is_dir()] == []
 

@@ -54,5 +54,5 @@ def test_init_replaces_nothing_and_its_study_loads_with_every_hint(tmp_path, cap
 def test_help_imports_nothing_heavy():
     code, told = command(sys.executable, "-X", "importtime", *CNNVIT[1:], "--help")
     imported = {line.split()[-1] for line in told.splitlines() if line.startswith("import time")}
-    assert code == 0 and "argparse" in imported
+    assert code == 0 and "typer" in imported
     assert not imported & {"numpy", "pandas", "pydantic", "torch"}

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from helpers import ROOT, TINY, command, variant, wait_for
+from helpers import ROOT, TINY, variant, wait_for
 from jupyter_client.manager import run_kernel
 
 import cnnvit
@@ -85,10 +85,3 @@ def is_alive(process):
 def test_wrong_usage_ends_with_status_2(words, capsys):
     assert main(words.split()) == 2
     assert "Usage: cnnvit" in capsys.readouterr().err
-
-
-def test_help_loads_nothing_slow():
-    check = "assert not {'numpy', 'pandas', 'torch'} & sys.modules.keys()"
-    script = f"import sys; from cnnvit.cli import main; main(['--help']); {check}"
-    code, told = command(sys.executable, "-c", script)
-    assert code == 0 and "predict" in told, told

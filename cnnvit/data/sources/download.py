@@ -15,9 +15,9 @@ ARCHIVE_HASH = "md5:eb9058c3a382ffc7106e4002c42a8d85"
 TIMEOUT_SECONDS = (3, 10)  # to connect, and between two pieces of a file
 ADVICE = (
     "Use a copy that you have (Hugging Face Parquet, or cifar-100-python.tar.gz, packed or not):\n"
-    "    ./run_all.sh STUDY --data PATH        (with papermill: -p data PATH)\n"
+    "    cnnvit run STUDY --data PATH        (in Python: data=PATH; with papermill: -p data PATH)\n"
     "or run the study that needs no download:\n"
-    "    ./run_all.sh demo"
+    "    cnnvit run demo"
 )
 
 
