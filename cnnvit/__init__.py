@@ -1,42 +1,62 @@
 """Under this budget, on these images, which classifier should I use, and how sure can I be?"""
 
+from difflib import get_close_matches
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
 # Each name is imported on first use, so that `import cnnvit` costs nothing and needs no torch.
 _PUBLIC = {
-    "Refusal": "cnnvit.errors",
-    "build_model": "cnnvit.models.build",
-    "check_parameters": "cnnvit.study.arguments",
-    "count_macs": "cnnvit.models.cost",
-    "difference_interval": "cnnvit.analysis.intervals",
-    "load_results": "cnnvit.analysis.results",
-    "load_study": "cnnvit.study.load",
-    "match_budget": "cnnvit.models.match",
-    "fit": "cnnvit.api.fitting",
-    "evaluate": "cnnvit.api.fitting",
-    "load_data": "cnnvit.data.dataset",
-    "load_run": "cnnvit.api.runs",
-    "plan_run": "cnnvit.api.studies",
-    "evaluate_study": "cnnvit.api.studies",
-    "export_study": "cnnvit.api.studies",
-    "time_study": "cnnvit.api.studies",
-    "show_images": "cnnvit.api.live",
-    "live_curves": "cnnvit.api.live",
-    "compare": "cnnvit.analysis.frames",
-    "load_report": "cnnvit.report.report",
-    "run_study": "cnnvit.pipeline.run",
-    "check_budget": "cnnvit.api.budget",
-    "match_model": "cnnvit.api.budget",
+    "cnnvit.analysis.frames": ["compare"],
+    "cnnvit.analysis.intervals": ["difference_interval"],
+    "cnnvit.analysis.results": ["load_results"],
+    "cnnvit.api.budget": ["check_budget", "match_model"],
+    "cnnvit.api.fitting": ["evaluate", "fit"],
+    "cnnvit.api.live": ["live_curves", "show_images"],
+    "cnnvit.api.runs": ["load_run"],
+    "cnnvit.api.studies": ["evaluate_study", "export_study", "plan_run", "time_study"],
+    "cnnvit.data.dataset": ["load_data"],
+    "cnnvit.errors": ["Refusal"],
+    "cnnvit.models.build": ["build_model"],
+    "cnnvit.models.cost": ["count_macs"],
+    "cnnvit.models.match": ["match_budget"],
+    "cnnvit.pipeline.run": ["run_study"],
+    "cnnvit.report.report": ["load_report"],
+    "cnnvit.study.arguments": ["check_parameters"],
+    "cnnvit.study.load": ["load_study"],
 }
-__all__ = list(_PUBLIC)
 
+if TYPE_CHECKING:  # the same, as editors read it
+    from cnnvit.analysis.frames import compare as compare
+    from cnnvit.analysis.intervals import difference_interval as difference_interval
+    from cnnvit.analysis.results import load_results as load_results
+    from cnnvit.api.budget import check_budget as check_budget, match_model as match_model
+    from cnnvit.api.fitting import evaluate as evaluate, fit as fit
+    from cnnvit.api.live import live_curves as live_curves, show_images as show_images
+    from cnnvit.api.runs import load_run as load_run
+    from cnnvit.api.studies import (
+        evaluate_study as evaluate_study,
+        export_study as export_study,
+        plan_run as plan_run,
+        time_study as time_study,
+    )
+    from cnnvit.data.dataset import load_data as load_data
+    from cnnvit.errors import Refusal as Refusal
+    from cnnvit.models.build import build_model as build_model
+    from cnnvit.models.cost import count_macs as count_macs
+    from cnnvit.models.match import match_budget as match_budget
+    from cnnvit.pipeline.run import run_study as run_study
+    from cnnvit.report.report import load_report as load_report
+    from cnnvit.study.arguments import check_parameters as check_parameters
+    from cnnvit.study.load import load_study as load_study
+else:
+    __all__ = sorted(name for names in _PUBLIC.values() for name in names)
 
-def __getattr__(name: str) -> Any:
-    if name not in _PUBLIC:
-        raise AttributeError(f"module 'cnnvit' has no attribute {name!r}")
-    return getattr(import_module(_PUBLIC[name]), name)
+    def __getattr__(name: str) -> object:
+        for module, names in _PUBLIC.items():
+            if name in names:
+                return getattr(import_module(module), name)
+        (close,) = get_close_matches(name, __all__, n=1, cutoff=0)
+        raise AttributeError(f"module 'cnnvit' has no attribute {name!r}. Did you mean {close!r}?")
 
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

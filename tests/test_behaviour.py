@@ -227,5 +227,9 @@ def test_class_names_follow_the_folders(tmp_path, capsys):
 
     (tmp_path / "images/cat").rename(tmp_path / "images/zebra")  # now the classes change places
     assert main([*words, str(tmp_path / "other")]) == 1
-    assert "no longer has the class 'cat'" in capsys.readouterr().err
+    assert "call 'cat' is now gone, or has another name" in capsys.readouterr().err
+    (tmp_path / "images/wolf").rename(tmp_path / "images/cat")
+    (tmp_path / "images/zebra").rename(tmp_path / "images/wolf")  # the same names, swapped
+    assert main([*words, str(tmp_path / "other")]) == 1
+    assert "call 'cat' is now gone, or has another name" in capsys.readouterr().err
     assert len(checked(study, store).to_train()) == 1

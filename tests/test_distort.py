@@ -2,11 +2,14 @@
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from scipy.stats import ks_2samp
-from torchvision.transforms import ColorJitter, InterpolationMode, RandomResizedCrop
-from torchvision.transforms import functional as reference
+from torchvision.transforms import (
+    ColorJitter,
+    InterpolationMode,
+    RandomResizedCrop,
+    functional as reference,
+)
 
 from cnnvit.data.distort import ORDERS, distort, draw_distortions
 from cnnvit.study.load import load_study

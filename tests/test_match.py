@@ -4,8 +4,7 @@ import nbformat
 import numpy as np
 import pytest
 from helpers import ROOT, TINY, command, variant
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from ruamel.yaml import YAML
 
 import cnnvit

@@ -4,6 +4,7 @@ import shutil
 
 import pandas as pd
 import pytest
+from cnnvit.notebook.torch_steps import plan_training
 from helpers import complete_study, reseal, train, variant
 from test_report import blocks, text
 
@@ -11,7 +12,6 @@ from cnnvit.analysis.collect import collect
 from cnnvit.cli import main
 from cnnvit.errors import Refusal
 from cnnvit.notebook.parameters import read_parameters
-from cnnvit.notebook.torch_steps import plan_training
 from cnnvit.pipeline import run as driver
 from cnnvit.pipeline.plan import Plan, find_datasets
 from cnnvit.records import run as files

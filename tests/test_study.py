@@ -1,7 +1,6 @@
 import pytest
 from helpers import write_study
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from cnnvit.errors import Refusal
 from cnnvit.study.datasets import BUILT_IN, name_data

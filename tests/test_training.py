@@ -12,8 +12,7 @@ import cnnvit
 from cnnvit.data.dataset import open_dataset
 from cnnvit.errors import Refusal
 from cnnvit.evaluation.scorer import open_scorer
-from cnnvit.records import provenance
-from cnnvit.records import run as files
+from cnnvit.records import provenance, run as files
 from cnnvit.records.provenance import disagreements
 from cnnvit.records.store import Store
 from cnnvit.study.load import load_study

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ from cnnvit.errors import Refusal, nearest
 from cnnvit.models.cnn import CNN
 from cnnvit.models.libraries import LOADING_ARGS, library_maker
 from cnnvit.models.own import import_own
-from cnnvit.models.pretrained import find_head, load_body, read_weights, tame_head
+from cnnvit.models.pretrained import find_head, load_body, read_weights, tame_head, trained_with
 from cnnvit.models.vit import ViT
 from cnnvit.study.arguments import checked
 from cnnvit.study.values import LIBRARIES, Count, is_file, split_tag
@@ -46,14 +47,19 @@ def build_model(
     """`cnn`, `vit`, `torchvision:NAME`, `timm:NAME`, `nets.py:make` or `package.module:make`.
 
     The maker is called with `num_classes` and `args`, and with `image_size` if it names one.
-    `weights`, a tag or a file, fill every layer but the head.
+    `weights`, a tag or a file, fill every layer but the head. The module then has their mean and
+    deviation as `normalisation`, which `fit` and `evaluate` feed it.
 
     >>> model = cnnvit.build_model("vit", num_classes=10, depth=2)
     >>> len(model.blocks)
     2
     """
     name, weights = split_tag(name, str(weights) if weights else None)
-    return build_start(name, num_classes, image_size, args, weights)
+    model = build_start(name, num_classes, image_size, args, weights)
+    with suppress(Refusal):  # a file that does not tell is fed the recipe's
+        if weights and (pair := trained_with(name, weights)):
+            model.normalisation = pair  # type: ignore[assignment]
+    return model
 
 
 def build_start(

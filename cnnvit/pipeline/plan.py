@@ -3,12 +3,13 @@
 import pickle
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from cnnvit import places
-from cnnvit.data.cache import prepare
+from cnnvit.data.cache import lost_classes, prepare
 from cnnvit.data.dataset import open_dataset
 from cnnvit.data.official import check_official
 from cnnvit.errors import Refusal, counted
@@ -172,13 +173,22 @@ def follow_data(study: Study, store: Store) -> None:
             continue
         changed = f"{source} has changed since {study.name} ran on it"
         if now.digest == then.digest:
-            datasets[place] = now.model_copy(update={"name": then.name})
-        elif gone := sorted(set(then.class_names) - set(now.class_names)):
+            known = {"name": then.name, "resplit": _is_resplit(study, store, then)}
+            datasets[place] = now.model_copy(update=known)
+        elif lost := lost_classes(then, now, study.recipe.image_size):
             raise Refusal(
-                f"{changed}, and no longer has the class {gone[0]!r}. `cnnvit run` trains on it as "
-                "it is now, and keeps the earlier runs."
+                f"{changed}: what these runs call {lost[0]!r} is now gone, or has another name. "
+                "`cnnvit run` trains on it as it is now, and keeps the earlier runs."
             )
         elif binding.sources:
-            print(f"{changed}. These runs are of the earlier images; `cnnvit run` follows.")
+            print(f"{changed}. This is of the earlier images; `cnnvit run` trains on today's.")
     if datasets != list(binding.datasets):
         store.rebind(study, binding.model_copy(update={"datasets": tuple(datasets)}))
+
+
+def _is_resplit(study: Study, store: Store, dataset: DataName) -> bool:
+    runs = [store.find(job) for job in store.possible_jobs(study) if job.dataset == dataset]
+    with suppress(Refusal):  # a damaged record is named later
+        then = {run.completion().data.split_digest for run in runs if run.is_complete}
+        return bool(then - {open_dataset(dataset.digest, study.recipe).split_digest})
+    return False

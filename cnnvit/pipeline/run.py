@@ -50,9 +50,10 @@ def run_study(
     and `out` are the folders of the runs and the report, and `jobs` runs train at once. Relative
     paths start at the project. After an interrupt, the same call goes on from the last epoch.
 
-    >>> study = cnnvit.load_study("demo", seeds=[1], recipe={"epochs": 2})
+    >>> quick = {"corruptions": False, "exports": []}
+    >>> study = cnnvit.load_study("demo", seeds=[1], models={"vit": None}, evaluation=quick)
     >>> report = cnnvit.run_study(study)
-    demo-...: 2 runs, 2 to train
+    demo-...: 1 run, 1 to train
     ...
     Report: .../report.html
     """

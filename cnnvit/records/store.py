@@ -16,6 +16,7 @@ from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.records.verify import faults, verify
 from cnnvit.study.datasets import BUILT_IN, DataName
 from cnnvit.study.identity import Job, plan_jobs, plan_trials
+from cnnvit.study.recipe import merit
 from cnnvit.study.schema import Study
 
 BINDING, COPIES = "datasets.json", "published"
@@ -159,7 +160,7 @@ class Store:
         return self.leaders(trials)
 
     def leaders(self, trials: list[Job]) -> list[Job]:
-        """For each model and data set, the finished trial with the best validation top-1.
+        """For each model and data set, the finished trial with the best validation accuracy.
 
         A tie keeps the earlier one.
         """
@@ -167,7 +168,8 @@ class Store:
         for trial in trials:
             if (run := self.find(trial)).is_complete:
                 verify(run, trial.spec)
-                scores[trial.arch, trial.dataset].append((run.history()["val_top1"].max(), trial))
+                accuracy = max(map(merit, run.history().to_dict("records")))[0]
+                scores[trial.arch, trial.dataset].append((accuracy, trial))
         return [max(own, key=lambda pair: pair[0])[1] for own in scores.values()]
 
     def is_searching(self, study: Study) -> bool:

@@ -13,6 +13,7 @@ class DataName(Frozen):
     class_names: tuple[str, ...] = ()  # empty for built-in data, whose records have them
     leaks: tuple[tuple[str, ...], ...] = ()  # copies of one picture across the data's own splits
     broken: tuple[str, ...] = ()  # unreadable images that were left out
+    resplit: bool = False  # whether the study's stored runs held out other images than today's do
 
 
 BUILT_IN = {

@@ -1,6 +1,7 @@
 """The keys of a study file, with their types, ranges and defaults."""
 
 import math
+import textwrap
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Self
@@ -288,6 +289,20 @@ class Study(StudyFile):
     @property
     def name(self) -> str:
         return self.path.stem
+
+    def __repr__(self) -> str:
+        def told(keys: dict[str, Any]) -> str:
+            return ", ".join(f"{key} {value}" for key, value in keys.items())
+
+        plain: dict[str, Any] = {"mode": "json", "exclude_none": True}
+        lines = [f"Study {self.name}{f': {self.title}' * bool(self.title)}", "models:"]
+        for arch, entry in self.models.items():
+            lines.append(f"  {arch}: {told(entry.model_dump(exclude_defaults=True, **plain))}")
+        lines += [f"data: {', '.join(self.data)}", f"seeds: {list(self.seeds)}"]
+        recipe = f"recipe: {told(self.recipe.model_dump(**plain))}"
+        return "\n".join([*lines, textwrap.fill(recipe, 100, subsequent_indent="  ")])
+
+    __str__ = __repr__
 
 
 def self_normalised(study: StudyFile, files: list[dict[str, Any]]) -> frozenset[str]:

@@ -16,8 +16,7 @@ from cnnvit.lock import locked
 from cnnvit.models.budget import build_arch
 from cnnvit.models.cost import count_macs, count_params
 from cnnvit.models.pretrained import PAIR_KEY, read_weights, weights_digest
-from cnnvit.records import provenance
-from cnnvit.records import run as files
+from cnnvit.records import provenance, run as files
 from cnnvit.records.files import write_atomic, write_sealed
 from cnnvit.records.formats import Attempt, Attempts, Code, Completion, DataRecord, Progress
 from cnnvit.records.provenance import is_trusted
