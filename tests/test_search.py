@@ -4,14 +4,13 @@ import shutil
 
 import pandas as pd
 import pytest
-from cnnvit.notebook.torch_steps import plan_training
 from helpers import complete_study, reseal, train, variant
 from test_report import blocks, text
 
 from cnnvit.analysis.collect import collect
+from cnnvit.api.studies import plan_run
 from cnnvit.cli import main
 from cnnvit.errors import Refusal
-from cnnvit.notebook.parameters import read_parameters
 from cnnvit.pipeline import run as driver
 from cnnvit.pipeline.plan import Plan, find_datasets
 from cnnvit.records import run as files
@@ -95,16 +94,17 @@ def test_a_run_trains_the_missing_trial_and_then_the_winners_seeds(searched, tmp
     for job in (store.jobs(study)[3], store.trials(study)[0]):
         shutil.rmtree(store.own(job).folder)
     with pytest.raises(Refusal, match=r"lacks cnn trial 1.*-p trial NUMBER"):
-        plan_training(read_parameters(study=str(study.path), runs=str(store.folder)))
-    rounds, real = [], driver._train
+        plan_run(study, "cnn", 11, runs=store.folder)
+    rounds, real = [], driver.train
 
-    def watched(plan, slots):
+    def watched(plan, jobs, slots):
         rounds.append([job.title for job in plan.to_train()])
-        real(plan, slots)
+        real(plan, jobs, slots)
 
-    monkeypatch.setattr(driver, "_train", watched)
-    monkeypatch.setattr(Plan, "time", lambda plan: None)
-    driver.run_study(Plan(study, find_datasets(study, []), store, False), None)
+    monkeypatch.setattr(driver, "train", watched)
+    monkeypatch.setattr(driver, "time_models", lambda plan: None)
+    monkeypatch.setattr(driver, "report", lambda *_: None)
+    driver.run_here(Plan(study, find_datasets(study, []), store, False), None)
     assert rounds == [["cnn trial 1"], ["vit seed 29"]]
     assert not (store.own(store.trials(study)[0]) / "eval").exists()
     assert len(collect(study, store)[0].all_records) == 4

@@ -12,12 +12,11 @@ from cnnvit import places
 from cnnvit.analysis.guessing import SPLITS, Answers, guessers, tries
 from cnnvit.analysis.results import summarise
 from cnnvit.data.split import spread
-from cnnvit.errors import Refusal, calmly, counted, nearest
+from cnnvit.errors import Refusal, calmly, clock, counted, nearest
 from cnnvit.metrics import majority_share
 from cnnvit.records import run as files
-from cnnvit.records.status import clock, restart_notice
 from cnnvit.records.store import Store
-from cnnvit.records.verify import verify
+from cnnvit.records.verify import restart_notice, verify
 from cnnvit.study.arguments import checked
 from cnnvit.study.datasets import NAMES, DataName
 from cnnvit.study.identity import Job

@@ -15,7 +15,7 @@ from cnnvit.deploy.latency import time_runs
 from cnnvit.errors import Refusal, counted
 from cnnvit.evaluation.review import adopt, check
 from cnnvit.evaluation.stages import evaluate
-from cnnvit.models.budget import check_budget
+from cnnvit.models.budget import matched_costs
 from cnnvit.records import run as files
 from cnnvit.records.store import Store
 from cnnvit.records.timings import Occasion, comparable_timings, noise, setting
@@ -66,7 +66,7 @@ def plan_run(
         except Refusal as error:
             raise Refusal(f"{error} To train one trial, add -p trial NUMBER.") from None
         job = plan_job(study, arch, seed, dataset, winner.trial).with_seed(seed)
-    cost = check_budget(study, dataset.classes).loc[arch]
+    cost = matched_costs(study, dataset.classes).loc[arch]
     if len(study.data) == 1:
         where = source if source in NAMES else str(places.in_project(source))
         store.bind(study, {dataset: where}, keep_others=True)
