@@ -7,7 +7,8 @@ note: |-
 
   The study "paper" also chooses the CNN, with other figures. It trains for 100 epochs under a published
   recipe, chooses on test images, and judges calibration without temperature scaling. Without scaling
-  the ViT is the better calibrated here, and the CNN there. Latencies are from different machines, so
+  the ViT is the better calibrated here, and the CNN there. That is why the table of published findings
+  below gives the CNN a smaller margin than the answer does. Latencies are from different machines, so
   compare them only within one report.
 baseline: paper
 models:

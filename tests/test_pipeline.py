@@ -124,7 +124,7 @@ def test_the_published_report_is_rebuilt_without_torch_or_data(tmp_path):
     assert 'href="essay.html"' in (out / "report.html").read_text("utf-8")
     assert "Why does the CNN fail under noise?" in (out / "essay.html").read_text("utf-8")
     for name in ("aggregate", "robustness", "select", "essay"):
-        assert "papermill" not in json.dumps(nbformat.read(published / f"{name}.ipynb", 4))
+        assert "papermill" not in json.dumps(nbformat.read(out / f"{name}.ipynb", 4))
 
 
 def test_finished_runs_are_published_while_others_are_missing(

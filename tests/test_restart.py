@@ -46,7 +46,11 @@ def test_a_report_describes_only_the_attempts_that_made_the_run(study, store, jo
     if lost:
         (store.own(job) / files.CHECKPOINT).unlink()
     (evidence,) = collect(study, complete_study(study, store))
-    (table,) = (block for block in blocks(evidence, provenance) if isinstance(block, Table))
+    (table,) = (
+        block
+        for block in blocks(evidence, provenance)
+        if isinstance(block, Table) and "Run id" in block.data
+    )
     assert table.data[["Attempts", "Precision"]].iloc[0].tolist() == told
     assert any("different precisions" in note for note in evidence.notes) != lost
 

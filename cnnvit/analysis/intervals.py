@@ -122,8 +122,8 @@ def difference_interval(a: ArrayLike, b: ArrayLike) -> Interval:
     Both cover the same images in the same order. Seeds are not paired, and their counts may differ.
 
     >>> interval = cnnvit.difference_interval([[1, 1, 1, 0], [1, 1, 1, 1]], [[1, 0, 0, 0]])
-    >>> interval.estimate, interval.low < 0 < interval.high
-    (0.625, True)
+    >>> interval.estimate, interval.covers_seeds
+    (0.625, False)
     """
     return difference(per_image_sample(a), per_image_sample(b))
 

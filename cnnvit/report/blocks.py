@@ -173,12 +173,10 @@ class Section:
             if isinstance(block, Prose):
                 display(block)
                 continue
-            display(block, Prose(block.caption, "caption"))
             on = f".on({block.dataset!r})" if block.dataset else ""
-            ask = (
-                f"tables[{block.name!r}]" if isinstance(block, Table) else f"figure({block.name!r})"
-            )
-            print(f"In a cell of your own: report{on}.{ask}")
+            ask = "tables[{!r}]" if isinstance(block, Table) else "figure({!r})"
+            print(f"In a cell of your own, this is report{on}.{ask.format(block.name)}:")
+            display(block, Prose(block.caption, "caption"))
 
     def save(self, folder: Path) -> None:
         with writing(folder):

@@ -71,7 +71,7 @@ def answer(findings: Findings) -> Iterator[Block]:
 
     epochs = f"{'at most ' * bool(study.recipe.patience)}{counted(study.recipe.epochs, 'epoch')}"
     yield Prose(
-        f"On {TITLES.get(name, name)}, after {epochs}, over "
+        f"In detail, on {TITLES.get(name, name)}, after {epochs}, over "
         f"{counted(len(study.seeds), 'seed')} and {evidence.data.counts['test']:,} test images:"
     )
     if baseline := against_guessing(evidence.labels["test", "clean"]):
