@@ -17,6 +17,7 @@ from torch import nn
 
 import cnnvit
 from cnnvit.errors import Stopped
+from cnnvit.metrics import per_image
 from cnnvit.training.loop import seed_epoch
 
 
@@ -210,3 +211,16 @@ def test_a_wrong_argument_is_answered_with_what_to_type(study, data, call, told)
     known = {"study": study, "recipe": study.recipe, "data": data, "model": linear()}
     with pytest.raises(cnnvit.Refusal, match=told):
         eval(f"cnnvit.{call}", {"cnnvit": cnnvit, **known})
+
+
+def test_a_run_that_names_the_largest_class_has_not_learnt(study, trained, monkeypatch):
+    labels = np.repeat([0, 1], [95, 5])
+    run = cnnvit.load_run(study, "cnn", 11, runs=trained.folder)
+    for answers, learnt in ((labels, True), (0 * labels, False)):
+        frame = pd.DataFrame(per_image(np.eye(10)[answers], labels)).assign(
+            correct=answers == labels
+        )
+        monkeypatch.setattr(type(run), "predictions", lambda *_, frame=frame: frame)
+        assert run.learnt == learnt
+    shown = run.scores.loc[("clean", "test")][["top1", "majority_baseline", "balanced_top1"]]
+    assert shown.tolist() == pytest.approx([0.95, 0.95, 0.5])

@@ -3,12 +3,12 @@
 import shutil
 
 import pytest
+from cnnvit.notebook.parameters import read_parameters
 from cnnvit.notebook.torch_steps import time_study
 from helpers import TINY, reseal
 
 from cnnvit.cli import main
 from cnnvit.lock import locked
-from cnnvit.notebook.parameters import read_parameters
 from cnnvit.pipeline.plan import Plan, find_datasets
 from cnnvit.records.copies import copy_record
 from cnnvit.records.formats import Completion, ExportRecord

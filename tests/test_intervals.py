@@ -3,6 +3,7 @@ import pytest
 from scipy import stats
 
 import cnnvit
+from cnnvit.analysis import intervals
 from cnnvit.analysis.findings import compare
 from cnnvit.analysis.intervals import holm, per_image_sample, seeds_needed
 
@@ -83,3 +84,18 @@ def test_a_gap_that_passes_alone_can_be_a_tie_among_many():
 def test_the_lower_error_leads():
     (found,) = compare([("ece", {"a": runs(0.5), "b": runs(0.1)})])
     assert (found.leader, found.interval.estimate) == ("b", pytest.approx(-0.4))
+
+
+@pytest.mark.parametrize(("rare", "recall"), [(4, 0.85), (10, 0.9), (4, 0.5)])
+def test_a_rare_class_keeps_the_balanced_interval_honest(rare, recall):
+    """Hard images are hard for both models, which are equally good on the large class."""
+    rng, labels, covered = np.random.default_rng(0), np.repeat([0, 1], [60, rare]), []
+    for _ in range(500):
+        hardness = rng.random(len(labels))
+        a, b = (
+            intervals.balanced_sample(hardness[None] < np.where(labels, own, 0.9), labels)
+            for own in (recall, recall - 0.2)
+        )
+        found = intervals.difference(a, b)
+        covered.append(found.low <= 0.1 <= found.high)
+    assert np.mean(covered) > 0.93

@@ -9,13 +9,13 @@ import nbformat
 import pandas as pd
 import psutil
 import pytest
+from cnnvit.notebook.parameters import read_parameters
 from helpers import CNNVIT, ROOT, TINY, command, variant
 
 import cnnvit
 from cnnvit.cli import main
 from cnnvit.errors import Refusal
 from cnnvit.lock import locked
-from cnnvit.notebook.parameters import read_parameters
 from cnnvit.pipeline import sharing
 from cnnvit.pipeline.status import seconds_left, standings, summary
 from cnnvit.records import run as files

@@ -13,6 +13,7 @@ from cnnvit.analysis.evidence import Evidence
 from cnnvit.analysis.guessing import SPLITS, Answers, guessers, tries
 from cnnvit.analysis.intervals import (
     Sample,
+    balanced_sample,
     per_image_sample,
     resampled_ece,
     resampled_sample,
@@ -130,7 +131,7 @@ class Findings:
     def balanced(self, arch: str, split: str = "test", variant: str | None = None) -> Sample:
         """Balanced accuracy, in the selection's runtime unless a variant is named."""
         correct = self.evidence.scores(arch, split=split, variant=variant or self._variant(arch))
-        return per_image_sample(correct * metrics.balancing(self.evidence.labels[split, "clean"]))
+        return balanced_sample(correct, self.evidence.labels[split, "clean"])
 
     def _figures(self, arch: str) -> dict[str, Array]:
         """The selector's figures, each (seeds, 1 + resamples), on the same resampled images."""

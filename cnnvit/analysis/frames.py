@@ -6,7 +6,13 @@ from pandas.api.types import is_numeric_dtype
 
 from cnnvit import metrics
 from cnnvit.analysis import comparisons
-from cnnvit.analysis.intervals import Sample, per_image_sample, resampled_ece, resampled_sample
+from cnnvit.analysis.intervals import (
+    Sample,
+    balanced_sample,
+    per_image_sample,
+    resampled_ece,
+    resampled_sample,
+)
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 from cnnvit.study.arguments import checked
@@ -53,7 +59,7 @@ def _samples(frames: list[pd.DataFrame], columns: list[str]) -> dict[str, Sample
     labels, correct = pd.factorize(frames[0]["label"])[0], np.stack(list(map(_correct, frames)))
     samples = {"top1": per_image_sample(correct)}
     if metrics.majority_share(labels):
-        samples["balanced"] = per_image_sample(correct * metrics.balancing(labels))
+        samples["balanced"] = balanced_sample(correct, labels)
     for column in columns:
         values = np.stack([frame[column].to_numpy(np.float64) for frame in frames])
         if column == "confidence":

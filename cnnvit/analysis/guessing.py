@@ -30,7 +30,7 @@ class Answers:
 
 def tries(history: pd.DataFrame, trials: int = 0) -> int:
     """The epochs, over how many were as good as the kept one: what all reach is not luck."""
-    top1 = history["val_top1"]
+    top1 = history.get("val_balanced_top1", history["val_top1"])
     return max(1, trials) * -(-len(top1) // int((top1 == top1.max()).sum()))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from cnnvit.metrics import ECE_BINS, Array, width_bins
+from cnnvit.metrics import ECE_BINS, Array, balancing, majority_share, width_bins
 
 ALPHA = 0.05
 POWER = 0.8
@@ -27,6 +27,7 @@ class Sample:
     columns: Array  # each image's (or each resample's) mean over seeds
     residual: float  # the mean square that is left without seed and image means
     images: int  # 1 where the columns are resampled statistics, whose variance is already a mean's
+    unseen: float = 0  # variance that so few images may fail to show
 
     @property
     def mean(self) -> float:
@@ -50,6 +51,14 @@ def per_image_sample(scores: ArrayLike) -> Sample:
     if cells.ndim != 2 or len(cells) < 1 or cells.shape[1] < 2 or not np.isfinite(cells).all():
         raise ValueError(f"Need finite (seeds, images) scores of 2 or more images: {cells.shape}")
     return _sample(cells.mean(axis=1), cells, cells.shape[1])
+
+
+def balanced_sample(correct: Array, labels: Array) -> Sample:
+    """Of balanced accuracy. A few images of a rare class often get the same answer from every run,
+    and then show no variance. So one more of them is allowed to go either way."""
+    counts = np.unique(labels, return_counts=True)[1]
+    unseen = (len(counts) * (counts.min() + 1.0)) ** -2 if majority_share(labels) else 0
+    return replace(per_image_sample(correct * balancing(labels)), unseen=unseen)
 
 
 def resampled_sample(values: Array) -> Sample:
@@ -93,7 +102,8 @@ class Interval:
 
 def _image_variance(a: Sample, b: Sample) -> float:
     shared = (a.columns - b.columns).var(ddof=1)
-    return max(0.0, shared - a.residual / len(a.per_seed) - b.residual / len(b.per_seed)) / a.images
+    seen = max(0.0, shared - a.residual / len(a.per_seed) - b.residual / len(b.per_seed))
+    return seen / a.images + a.unseen + b.unseen
 
 
 def difference(a: Sample, b: Sample) -> Interval:

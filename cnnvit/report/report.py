@@ -32,7 +32,7 @@ from cnnvit.report.sections import (
 from cnnvit.report.style import Figure, looks
 from cnnvit.report.verdict import cautions, in_short, stated
 from cnnvit.study.arguments import checked
-from cnnvit.study.load import _merge, explain, load_study
+from cnnvit.study.load import explain, load_study, merge
 from cnnvit.study.schema import Study, StudyFile
 from cnnvit.study.stages import all_stages
 
@@ -213,7 +213,7 @@ class Report:
         if keys.get("weights"):  # these may be the default ones
             own["weights"] = rule.weights.used
         try:
-            merged = _merge(own, keys, ("selection",))
+            merged = merge(own, keys, ("selection",))
             changed = Study.model_validate(dict(study) | {"selection": merged})
         except ValidationError as error:
             raise Refusal(explain(error, "select: ", StudyFile)) from None

@@ -9,6 +9,7 @@ from cnnvit.errors import counted
 from cnnvit.records.timings import noise, setting
 from cnnvit.report.blocks import Prose
 from cnnvit.report.words import CRITERIA, RUNTIMES, listing, where
+from cnnvit.study.values import LIBRARIES
 
 BALANCED = MEASURES["balanced"]
 COSTS = {
@@ -38,6 +39,24 @@ def cautions(findings: Findings) -> Iterator[Prose]:
             f"The scores are flattered: {counted(len(leaks), 'picture')} can be found in more than "
             f"one of the data's own splits, as {listing(leaks[0][:2])}. The report lists every "
             "pair. Keep each picture's copies in one split, and run the study again.",
+            "note",
+        )
+    if evidence.dataset.resplit:
+        yield Prose(
+            "The scores may be flattered: these runs were made before copies of a picture were all "
+            "kept on one side of the split. `cnnvit run` with --retrain trains them anew.",
+            "note",
+        )
+    if early := [
+        evidence.label(arch)
+        for arch, runs in evidence.records.items()
+        if runs[0].job.spec.weights or runs[0].job.spec.model.startswith(LIBRARIES)
+        if not all(attempt.code.split for run in runs for attempt in run.attempts)
+    ]:
+        yield Prose(
+            f"{counted(len(early), 'model')} of {len(evidence.archs)} may be ranked too low, as "
+            "cnnvit before 0.4.0 gave library and pretrained models no fair start. `cnnvit run` "
+            "names the runs that this affects.",
             "note",
         )
     if len(evidence.study.seeds) == 1:

@@ -169,12 +169,12 @@ def _read(path: Path, children: tuple[Path, ...], files: list[dict[str, Any]]) -
         if isinstance(parent.get("selection"), dict):
             parent["selection"].pop("split", None)
     try:
-        return _merge(parent, keys, ())
+        return merge(parent, keys, ())
     except Refusal as error:
         raise Refusal(f"{path}: {error}") from None
 
 
-def _merge(parent: dict[str, Any], child: dict[str, Any], at: tuple[str, ...]) -> dict[str, Any]:
+def merge(parent: dict[str, Any], child: dict[str, Any], at: tuple[str, ...]) -> dict[str, Any]:
     """Mappings merge key by key, anything else replaces, and null removes."""
     merged = dict(parent)
     for key, value in child.items():
@@ -183,9 +183,7 @@ def _merge(parent: dict[str, Any], child: dict[str, Any], at: tuple[str, ...]) -
             merged.pop(key, None)
         elif isinstance(value, dict):
             inherited = merged.get(key)
-            merged[key] = _merge(
-                inherited if isinstance(inherited, dict) else {}, value, (*at, key)
-            )
+            merged[key] = merge(inherited if isinstance(inherited, dict) else {}, value, (*at, key))
         else:
             merged[key] = value
     return merged
