@@ -3,10 +3,9 @@
 import shutil
 
 import pytest
-from cnnvit.notebook.parameters import read_parameters
-from cnnvit.notebook.torch_steps import time_study
 from helpers import TINY, reseal
 
+from cnnvit import time_study
 from cnnvit.cli import main
 from cnnvit.lock import locked
 from cnnvit.pipeline.plan import Plan, find_datasets
@@ -98,7 +97,7 @@ def test_published_timings_of_like_hardware_are_made_anew_once(
 
     sittings = [newest()]
     for _ in range(2):
-        time_study(read_parameters(study=str(TINY), runs=str(store.folder), device="cpu"))
+        time_study(TINY, runs=store.folder, device="cpu")
         sittings.append(newest())
     published, first, second = sittings
     assert published.hardware == first.hardware

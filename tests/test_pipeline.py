@@ -9,12 +9,11 @@ import nbformat
 import pandas as pd
 import psutil
 import pytest
-from cnnvit.notebook.parameters import read_parameters
 from helpers import CNNVIT, ROOT, TINY, command, variant
 
 import cnnvit
+from cnnvit import places
 from cnnvit.cli import main
-from cnnvit.errors import Refusal
 from cnnvit.lock import locked
 from cnnvit.pipeline import sharing
 from cnnvit.pipeline.status import seconds_left, standings, summary
@@ -93,18 +92,10 @@ def test_a_misspelt_parameter_stops_bare_papermill_before_training(tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
-def test_parameters_are_coerced_by_type():
-    typed = read_parameters(study="paper", seed="29", epochs=3.0, again="false")
-    assert typed == read_parameters(study="paper", seed=29, epochs=3, again=False)
-    with pytest.raises(Refusal, match="Parameter epochs"):
-        read_parameters(study="paper", epochs=0)
-
-
 def test_paths_mean_the_same_from_the_notebooks_folder(monkeypatch):
     def seen_from(folder):
         monkeypatch.chdir(folder)
-        parameters = read_parameters(study="tests/tiny.yaml", runs="my-runs")
-        return parameters.load().path, parameters.store.folder
+        return cnnvit.load_study("tests/tiny.yaml").path, places.runs("my-runs")
 
     assert seen_from(ROOT) == seen_from(ROOT / "notebooks") == (TINY, ROOT / "my-runs")
 
