@@ -17,8 +17,12 @@ def project() -> Path:
 
 
 def in_project(path: str | Path) -> Path:
-    """JupyterLab starts in notebooks/ and papermill anywhere, so paths start at the project."""
-    return project() / Path(path).expanduser()
+    """JupyterLab starts in notebooks/ and papermill anywhere, so paths start at the project.
+
+    What exists only in the working folder, as after %%writefile, is found there.
+    """
+    there, here = (folder / Path(path).expanduser() for folder in (project(), Path.cwd()))
+    return here if here.exists() and not there.exists() else there
 
 
 def code_folders() -> list[Path]:
@@ -28,11 +32,11 @@ def code_folders() -> list[Path]:
 
 def cache() -> Path:
     moved = os.environ.get("CNNVIT_CACHE")
-    return in_project(moved) if moved else user_cache_path("cnnvit")
+    return project() / Path(moved).expanduser() if moved else user_cache_path("cnnvit")
 
 
 def runs(path: str | Path | None = None) -> Path:
-    return in_project(path or os.environ.get("CNNVIT_RUNS") or "runs")
+    return project() / Path(path or os.environ.get("CNNVIT_RUNS") or "runs").expanduser()
 
 
 def local_report(study: str) -> Path:

@@ -4,6 +4,7 @@ import ast
 import copy
 import doctest
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -109,7 +110,7 @@ def test_fit_keeps_the_best_epoch_and_takes_a_loss_and_an_augmentation(study, da
     assert list(map(len, seen)) == [1, 2, 3] and history["val_top1"].idxmax() == 0
     kept = cnnvit.evaluate(model, data, study.recipe, "validation")["correct"].mean()
     assert kept == history["val_top1"][0] > history["val_top1"][2]
-    assert batches[0].shape == (64, 3, 8, 8) and (batches[0].min(), batches[0].max()) == (0, 1)
+    assert batches[1].shape == (64, 3, 8, 8) and (batches[1].min(), batches[1].max()) == (0, 1)
     assert torch.equal(state, torch.get_rng_state())
     blind = cnnvit.fit(linear(), data, study.recipe, augment=torch.zeros_like)
     assert blind["train_loss"].min() > 2.2
@@ -180,6 +181,28 @@ def test_keywords_make_another_study_as_extends_would(tmp_path, monkeypatch):
     assert study.name.startswith("paper-") and cnnvit.load_study(study.name) == study
 
 
+def test_a_file_that_a_notebook_wrote_beside_itself_is_found(tmp_path, monkeypatch):
+    (folder := tmp_path / "notebooks").mkdir()
+    (folder / "train.ipynb").touch()
+    (folder / "nets.py").write_text("from cnnvit.models.cnn import CNN")
+    monkeypatch.chdir(folder)
+    study = cnnvit.load_study("demo", models={"mine": {"model": "nets.py:CNN"}})
+    assert study.models["mine"].model == f"{folder}/nets.py:CNN"
+    assert cnnvit.build_model("nets.py:CNN", 3).head.out_features == 3
+
+
+@pytest.mark.parametrize(("block", "drawn"), [(False, [1, 2, 3]), (True, [3])])
+def test_live_curves_end_with_every_epoch(monkeypatch, block, drawn):
+    figures, history = [], cnnvit.load_run("paper", "cnn", 11).history
+    monkeypatch.setattr("cnnvit.api.live._in_place", lambda: figures.append)
+    curves = cnnvit.live_curves()
+    with curves if block else nullcontext():
+        for epoch in (1, 2, 3):
+            curves(history.head(epoch))
+    lines = [figure.axes[0].lines[0].get_ydata() for figure in figures]
+    assert list(map(len, lines)) == drawn and list(lines[-1]) == list(history["train_loss"][:3])
+
+
 def test_parameters_are_coerced_by_type(tmp_path):
     typed = cnnvit.plan_run(str(TINY), "cnn", "29", epochs=2.0, runs=str(tmp_path))
     assert typed == cnnvit.plan_run(TINY, "cnn", 29, epochs=2, runs=tmp_path)
@@ -190,10 +213,21 @@ def test_parameters_are_coerced_by_type(tmp_path):
     [
         ("load_study('demo', sedes=1)", "Did you mean 'seeds'"),
         ("load_study('demo', models={'a': {'model': model}})", "%%writefile nets.py"),
-        ("load_data('digits', study)", r"(?s)recipe cannot be.*\)\.recipe\)"),
+        ("load_data('digits', study)", r"(?s)must be a Recipe, not Study.*\)\.recipe\)"),
         ("load_data('digits', recipe)['val']", "train, validation, test"),
-        ("fit(type(model), data, recipe)", r"(?s)model cannot be.*cnnvit\.fit\(model"),
+        (
+            "fit(type(model), data, recipe)",
+            r"(?s)must be a Module, not the class.*cnnvit\.fit\(model",
+        ),
         ("fit(model, data, recipe, sead=1)", "Did you mean 'seed'"),
+        ("fit(model, data, recipe, epochs=1)", "epochs belongs to the recipe"),
+        ("load_study('demo', epochs=1)", "belongs to the recipe"),
+        ("fit(model, data, recipe, augment=lambda x: (x - 0.5) / 0.5)", "leave out .*Normalize"),
+        ("fit(model, data, recipe, augment=lambda x: x[..., 1:])", "keep the batch's shape"),
+        ("fit(model, data, recipe, loss=nn.CrossEntropyLoss)", r"as nn.CrossEntropyLoss\(\) does"),
+        ("fit(model, data, recipe, loss=nn.CrossEntropyLoss(reduction='none'))", "one number"),
+        ("evaluate(model.append(nn.Softmax(1)), data, recipe)", "Remove its softmax"),
+        ("compare(dict(a=floats, b=floats))", "a class, not a probability"),
         ("fit(model, data)", "missing a required argument: 'recipe'"),
         ("fit(model[:1], data, recipe)", r"must give \(2, 10\) logits"),
         ("fit(model, data, cnnvit.load_study('demo').recipe)", "Give load_data the same recipe"),
@@ -208,7 +242,8 @@ def test_parameters_are_coerced_by_type(tmp_path):
     ],
 )
 def test_a_wrong_argument_is_answered_with_what_to_type(study, data, call, told):
-    known = {"study": study, "recipe": study.recipe, "data": data, "model": linear()}
+    known = {"study": study, "recipe": study.recipe, "data": data, "model": linear(), "nn": nn}
+    known["floats"] = pd.DataFrame({"label": [0, 1], "prediction": [0.1, 0.9]})
     with pytest.raises(cnnvit.Refusal, match=told):
         eval(f"cnnvit.{call}", {"cnnvit": cnnvit, **known})
 

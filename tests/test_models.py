@@ -139,7 +139,10 @@ def test_rarer_products_are_counted(product, macs):
     [
         (lambda: cnnvit.build_model(Fused, 10), "name in quotes.*'nets.py:Fused'"),
         (lambda: cnnvit.build_model("cnn"), r"(?s)num_classes.*For example:.*build_model\("),
-        (lambda: cnnvit.count_macs("cnn"), r"(?s)model cannot be 'cnn'.*count_macs\(cnnvit.build"),
+        (
+            lambda: cnnvit.count_macs("cnn"),
+            r"(?s)must be a Module, not str.*count_macs\(cnnvit.build",
+        ),
         (lambda: cnnvit.match_budget(Fused, "width", (9, 9), 10), "'nets.py:Fused'"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_numeric_dtype
+from pandas.api.types import is_float_dtype, is_numeric_dtype
 
 from cnnvit import metrics
 from cnnvit.analysis import comparisons
@@ -31,6 +31,7 @@ def compare(models: dict[str, pd.DataFrame | list[pd.DataFrame]]) -> pd.DataFram
     >>> import pandas as pd
     >>> mine = pd.DataFrame({"label": ["cat", "dog"] * 20, "prediction": ["cat", "dog"] * 20})
     >>> table = cnnvit.compare({"mine": [mine], "theirs": [mine.assign(prediction="cat")]})
+    With one seed of mine and theirs, this leaves out how much training varies.
     >>> table[["Measure", "Leader", "Gap", "Verdict"]]
               Measure Leader   Gap Verdict
     0  Top-1 (points)   mine  50.0   holds
@@ -50,6 +51,8 @@ def compare(models: dict[str, pd.DataFrame | list[pd.DataFrame]]) -> pd.DataFram
     for title, frame in frames.items():
         _check_columns(title, frame, shared)
     _check_same_images(frames)
+    if alone := [name for name, own in seeds.items() if len(own) == 1]:
+        print(f"With one seed of {' and '.join(alone)}, this leaves out how much training varies.")
     samples = {name: _samples(own, shared) for name, own in seeds.items()}
     by_measure = pd.DataFrame(samples).to_dict("index")
     return comparisons.differences_table(comparisons.compare(by_measure.items()))
@@ -91,6 +94,8 @@ def _check_columns(title: str, frame: pd.DataFrame, optional: list[str]) -> None
         raise Refusal(
             f"compare: in {title}, give 'label' and 'prediction' both as names or both as numbers."
         )
+    if is_float_dtype(frame[answer]) and (frame[answer] % 1).any():
+        raise Refusal(f"compare: in {title}, 'prediction' must be a class, not a probability.")
     for column in optional:
         if not (
             is_numeric_dtype(frame[column]) and frame[column].between(0, OPTIONAL[column]).all()

@@ -11,6 +11,7 @@ from torch import nn
 from cnnvit import metrics
 from cnnvit.api.runs import per_image_frame
 from cnnvit.data.dataset import Dataset
+from cnnvit.data.split import spread
 from cnnvit.errors import Refusal, calmly
 from cnnvit.evaluation.conditions import pieces, spoiled
 from cnnvit.evaluation.scorer import exact_logits
@@ -24,6 +25,11 @@ from cnnvit.training.device import Machine, choose_machine
 from cnnvit.training.examples import examples
 from cnnvit.training.fast.layers import keep_freed_memory, place
 
+HOOKS = (
+    "`loss(logits, labels)` must give one number, as nn.CrossEntropyLoss() does. `augment(images)` "
+    "must keep the batch's shape and its 0-1 scale, so leave out ToTensor, Resize and Normalize."
+)
+
 
 def _fed(model: nn.Module, data: Dataset, recipe: Recipe) -> Recipe:
     """The recipe with the model's own mean and deviation, once all three are known to fit."""
@@ -32,12 +38,35 @@ def _fed(model: nn.Module, data: Dataset, recipe: Recipe) -> Recipe:
             f"The data has {size}-pixel images, and the recipe asks for {recipe.image_size}. Give "
             "load_data the same recipe."
         )
-    try:
-        with torch.random.fork_rng(devices=[]):
-            check_logits(copy.deepcopy(model).to("cpu", torch.float32), size, len(data.classes))
-    except Refusal as error:
-        raise Refusal(f"The model does not fit the data's classes or size: {error}") from error
+    trial = copy.deepcopy(model).to("cpu", torch.float32)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        try:
+            check_logits(trial, size, len(data.classes))
+        except Refusal as error:
+            raise Refusal(
+                f"Build the model for {len(data.classes)} classes and image_size={size}: {error}"
+            ) from error
+        outputs = trial.eval()(torch.rand(2, 3, size, size))
+    if outputs.min() >= 0 and (outputs.sum(dim=1) - 1).abs().max() < 1e-5:
+        raise Refusal("The model gives probabilities, and must give logits. Remove its softmax.")
     return recipe.fed(getattr(model, "normalisation", None))
+
+
+def _try_hooks(
+    data: Dataset, device: torch.device, loss: loop.Loss | None, augment: loop.Augment | None
+) -> None:
+    """On a few real images, since a wrong one may train to the end without an error."""
+    some = data["train"][spread(len(data["train"]), 8)]
+    images = torch.from_numpy(some.images).to(device).permute(0, 3, 1, 2) / 255
+    logits = torch.zeros(len(some), len(data.classes), device=device)
+    try:
+        changed = augment(images) if augment else images
+        value = loss(logits, torch.from_numpy(some.labels).to(device)) if loss else logits.sum()
+        fits = changed.shape == images.shape and changed.min() > -0.75 and changed.max() < 1.75
+    except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+        raise Refusal(f"fit: {HOOKS} One of yours fails: {error}") from error
+    if not (fits and torch.is_tensor(value) and value.ndim == 0):
+        raise Refusal(f"fit: {HOOKS} One of yours returns something else.")
 
 
 @checked
@@ -68,6 +97,8 @@ def fit(
     recipe, machine = _fed(model, data, recipe), choose_machine(device)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise Refusal("The model has no parameter to train. Unfreeze one with requires_grad_().")
+    with torch.random.fork_rng(devices=[]):
+        _try_hooks(data, machine.device, loss, augment)
     keep_freed_memory()
     home, train = next(model.parameters()).device, examples(data["train"])
     with torch.no_grad():  # a lazy layer makes its weights now

@@ -2,11 +2,12 @@
 
 import os
 import sys
+import textwrap
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -60,46 +61,57 @@ def _to_terminal(line: str) -> None:
         os.write(terminal, f"\r{line:<100}\n".encode())
 
 
-@contextmanager
-def live_curves(label: str = "This run") -> Iterator[Callable[[pd.DataFrame], None]]:
-    """Gives an `on_epoch` that draws the learning curves in a notebook as they grow.
+class _Curves:
+    def __init__(self, label: str) -> None:
+        self.label, self.show, self.drawn = label, _in_place(), time.monotonic()
+        self.pause = 0.0
+        self.waiting: pd.DataFrame | None = None
+
+    def __call__(self, history: pd.DataFrame) -> None:
+        self.waiting = history
+        if time.monotonic() - self.drawn >= self.pause:
+            self._draw()
+
+    def __enter__(self) -> Self:
+        self.pause = REDRAW_SECONDS  # the block's end draws what was skipped
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._draw()
+
+    def _draw(self) -> None:
+        from cnnvit.report.figures.curves import learning_curves
+        from cnnvit.report.style import theme
+
+        if self.waiting is not None:
+            kept = best_epoch(self.waiting.to_dict("records"))
+            with theme():
+                self.show(learning_curves({self.label: [(self.waiting, kept)]}))
+        self.drawn, self.waiting = time.monotonic(), None
+
+
+@checked
+def live_curves(label: str = "This run") -> _Curves:
+    """An `on_epoch` that draws the learning curves in a notebook as they grow.
+
+    In a `with` block it draws only every few seconds, so that short epochs are not slowed.
 
     >>> with cnnvit.live_curves("CNN") as draw:
     ...     draw(cnnvit.load_run("paper", "cnn", 11).history)
     """
-    show, drawn, waiting = _in_place(), time.monotonic(), None
-
-    def flush() -> None:
-        nonlocal drawn, waiting
-        if waiting is not None:
-            from cnnvit.report.figures.curves import learning_curves
-            from cnnvit.report.style import theme
-
-            kept = best_epoch(waiting.to_dict("records"))
-            with theme():
-                show(learning_curves({label: [(waiting, kept)]}))
-        drawn, waiting = time.monotonic(), None
-
-    def draw(history: pd.DataFrame) -> None:
-        nonlocal waiting
-        waiting = history
-        if time.monotonic() - drawn > REDRAW_SECONDS:
-            flush()
-
-    yield draw
-    flush()
+    return _Curves(label)
 
 
 @checked
 def show_images(images: Any, titles: Any = ()) -> "Figure":
-    """A contact sheet of up to 64 (size, size, 3) images, uint8 or 0-1.
+    """A contact sheet of up to 64 (size, size, 3) images, uint8 or 0-1, or of part of a split.
 
     >>> data = cnnvit.load_data("digits", cnnvit.load_study("demo").recipe)
     >>> figure = cnnvit.show_images(data["test"][:8].images, data["test"][:8].labels)
     """
-    from cnnvit.report.style import WIDTH_INCHES, panels, short, theme
+    from cnnvit.report.style import WIDTH_INCHES, panels, theme
 
-    pixels = np.asarray(images)
+    pixels = np.asarray(getattr(images, "images", images))
     if pixels.shape[3:] != (3,) or not 0 < len(pixels) <= MOST_IMAGES:
         raise Refusal(
             f"show_images takes 1 to {MOST_IMAGES} images of (size, size, 3), not {pixels.shape}. "
@@ -111,5 +123,11 @@ def show_images(images: Any, titles: Any = ()) -> "Figure":
             axis.set_axis_off()
             if image is not None:
                 axis.imshow(image, interpolation="nearest")
-                axis.set_title("" if title is None else short(str(title)), size=8)
+                axis.set_title("" if title is None else _title(title), size=8)
     return figure
+
+
+def _title(title: object) -> str:
+    """Of a long one, such as a path, the end says most."""
+    text = str(title)
+    return textwrap.fill(text if len(text) <= 28 else f"…{text[-27:]}", 15)

@@ -221,6 +221,6 @@ def load_run(
     if not (record := store.find(job)).is_complete:
         done = [s for s in study.seeds if store.find(job.with_seed(s)).is_complete]
         others = f" The finished seeds are {done}." * bool(done)
-        raise Refusal(f"{job.title} has not been trained: `cnnvit run` {study.name}.{others}")
+        raise Refusal(f"{job.title} has not been trained: `cnnvit run` the study.{others}")
     verify(record, job.spec)
     return Run(job, record)

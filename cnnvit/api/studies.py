@@ -140,12 +140,15 @@ def export_study(study: Study | str | Path, *, runs: str | Path | None = None) -
 
     Returns a row for each fp32 file, and for each quantisation that was tried.
 
-    >>> cnnvit.export_study("tuned").empty  # it asks for none
+    >>> cnnvit.export_study("tuned").empty
+    tuned asks for no files: see evaluation.exports.
     True
     """
     from cnnvit.deploy.exports import export_runs  # ONNX takes seconds to import
 
     study, store = load_study(study), Store(places.runs(runs))
+    if not study.evaluation.exports:
+        print(f"{study.name} asks for no files: see evaluation.exports.")
     choose_machine("cpu")  # it sets the threads
     finished = _finished(study, store)
     waiting = _writable(store, [(job, run) for job, run in finished if run.awaits_export(study)])

@@ -87,9 +87,10 @@ def panels(count: int, height: float, columns: int = 3, **shared: Any) -> tuple[
     rows = math.ceil(count / columns)
     figure = Figure((WIDTH_INCHES, rows * height + 0.35), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
-    for place, unused in enumerate(axes[count:], count):
+    for unused in axes[count:]:
         unused.remove()
-        axes[place - columns].xaxis.set_tick_params(labelbottom=True)
+    for axis in axes[:count]:  # a shared axis would be numbered in the last row alone
+        axis.xaxis.set_tick_params(labelbottom=True)
     return figure, axes[:count]
 
 

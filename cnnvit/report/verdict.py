@@ -47,16 +47,15 @@ def cautions(findings: Findings) -> Iterator[Prose]:
             "kept on one side of the split. `cnnvit run` with --retrain trains them anew.",
             "note",
         )
-    if early := [
-        evidence.label(arch)
-        for arch, runs in evidence.records.items()
-        if runs[0].job.spec.weights or runs[0].job.spec.model.startswith(LIBRARIES)
-        if not all(attempt.code.split for run in runs for attempt in run.attempts)
-    ]:
+    if any(
+        (run.job.spec.weights or run.job.spec.model.startswith(LIBRARIES))
+        and not attempt.code.split
+        for run in evidence.all_records
+        for attempt in run.attempts
+    ):
         yield Prose(
-            f"{counted(len(early), 'model')} of {len(evidence.archs)} may be ranked too low, as "
-            "cnnvit before 0.4.0 gave library and pretrained models no fair start. `cnnvit run` "
-            "names the runs that this affects.",
+            "Some models may be ranked too low: they were trained before cnnvit 0.4.0, which mends "
+            "oversized heads and lagging BatchNorm statistics. `cnnvit run` names them.",
             "note",
         )
     if len(evidence.study.seeds) == 1:

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 from pydantic import ConfigDict, ValidationError, create_model
 
 from cnnvit.errors import Refusal, nearest
+from cnnvit.study.recipe import Recipe
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -41,6 +42,9 @@ def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
             bound = signature.bind(*args, **keywords)
         except TypeError as error:
             for key in sorted(keywords.keys() - signature.parameters.keys()):
+                if repr(key) in str(error) and key in Recipe.model_fields:
+                    hint = f"load_study(STUDY, recipe={{{key!r}: ...}})"
+                    raise refusal(f"{key} belongs to the recipe. Change it with {hint}.") from None
                 if repr(key) in str(error):
                     raise refusal(f"there is no argument {key!r}. {nearest(key, fields)}") from None
             raise refusal(f"{error}.") from None
@@ -50,6 +54,11 @@ def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
         except ValidationError as error:
             first = error.errors()[0]
             key, told = str(first["loc"][0]), first["msg"].removeprefix("Value error, ")
+            if isinstance(kind := fields[key][0], type) and kind.__module__ != "builtins":
+                found = given[key]
+                found = "the class itself" if isinstance(found, type) else type(found).__name__
+                if first["type"] != "value_error" and len(first["loc"]) == 1:
+                    raise refusal(f"{key} must be a {kind.__name__}, not {found}.") from None
             raise refusal(f"{key} cannot be {reprlib.repr(given[key])}: {told}.") from None
         bound.arguments.update({key: getattr(coerced, key) for key in given})
         return function(*bound.args, **bound.kwargs)

@@ -1,5 +1,6 @@
 """Reads a study file: finds it, merges what it extends, and validates it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
 
@@ -13,6 +14,7 @@ from cnnvit.errors import Refusal, nearest
 from cnnvit.study.arguments import checked
 from cnnvit.study.datasets import NAMES
 from cnnvit.study.fingerprint import digest
+from cnnvit.study.recipe import Recipe
 from cnnvit.study.schema import Selection, Study, StudyFile, self_normalised
 from cnnvit.study.values import is_file
 
@@ -33,6 +35,8 @@ def load_study(study: Study | str | Path, **keys: Any) -> Study:
     if isinstance(study, Study) and not keys:
         return study
     named = study.path if isinstance(study, Study) else study
+    if str(named).endswith(SUFFIXES):
+        named = places.in_project(named)
     path = _find(str(named), places.project(), places.roots())
     if not keys:
         return _load(path)
@@ -44,7 +48,7 @@ def load_study(study: Study | str | Path, **keys: Any) -> Study:
             "load_study takes what a study file can hold. For a model of your own, save it with "
             "%%writefile nets.py, and give models={'mine': {'model': 'nets.py:make'}}."
         ) from None
-    _anchor_paths(keys, places.project())
+    _anchor_paths(keys, places.in_project)
     keys = {"extends": str(path), **keys}
     file = _changed() / f"{path.stem}-{digest(repr(keys))[:6]}.yaml"
     if not file.exists():
@@ -95,7 +99,9 @@ def explain(error: ValidationError, prefix: str, schema: type[BaseModel]) -> str
         key = ".".join(str(part) for part in finding["loc"])
         if any(seen.startswith(f"{key}.") for seen in lines):
             continue  # a list that is "too short" only because its item was refused
-        if finding["type"] == "extra_forbidden":
+        if finding["type"] == "extra_forbidden" and key in Recipe.model_fields:
+            text = f"unknown key. It belongs to the recipe, as in recipe: {{{key}: ...}}"
+        elif finding["type"] == "extra_forbidden":
             text = f"unknown key. {nearest(finding['loc'][-1], _keys(schema, finding['loc']))}"
         elif finding["type"] == "missing":
             text = "is missing; add it."
@@ -156,7 +162,7 @@ def _read(path: Path, children: tuple[Path, ...], files: list[dict[str, Any]]) -
         raise Refusal(f"{path}, line {mark.line + 1}: {problem}.{hint}") from None
     if not isinstance(keys, dict):
         raise Refusal(f"{path} must hold keys and values, such as 'extends: paper'.")
-    _anchor_paths(keys, path.parent)
+    _anchor_paths(keys, path.parent.joinpath)
     files.append(keys)
     if keys.get("baseline") is not None and not children:
         keys["baseline"] = str(_other_study(path, "baseline", keys["baseline"]))
@@ -202,12 +208,12 @@ def _check_removal(key: str, parent: dict[str, Any], at: tuple[str, ...]) -> Non
         raise Refusal(f"{'.'.join(map(str, (*at, key)))}: there is no such key to remove. {hint}")
 
 
-def _anchor_paths(keys: dict[str, Any], folder: Path) -> None:
-    """Paths in a study file start at that file. Values of a wrong type are left to validation."""
+def _anchor_paths(keys: dict[str, Any], locate: Callable[[Path], Path]) -> None:
+    """Makes the paths absolute. Values of a wrong type are left to validation."""
 
     def anchored(value: Any) -> Any:
         is_path = isinstance(value, str) and value and value not in NAMES
-        return str(folder / Path(value).expanduser()) if is_path else value
+        return str(locate(Path(value).expanduser())) if is_path else value
 
     if data := keys.get("data"):
         keys["data"] = [anchored(item) for item in (data if isinstance(data, list) else [data])]
@@ -217,6 +223,7 @@ def _anchor_paths(keys: dict[str, Any], folder: Path) -> None:
     if isinstance(models := keys.get("models"), dict):
         for entry in models.values():
             if isinstance(entry, dict) and ".py:" in str(entry.get("model")):
-                entry["model"] = anchored(entry["model"])
+                file, _, maker = str(entry["model"]).rpartition(":")
+                entry["model"] = f"{anchored(file)}:{maker}"
             if isinstance(entry, dict) and is_file(str(entry.get("weights"))):
                 entry["weights"] = anchored(entry["weights"])
