@@ -206,7 +206,7 @@ def test_a_report_says_which_code_was_compared(tmp_path, store, monkeypatch):
     assert "2 versions" in note and "was not compared" in note and "agree" not in note
 
 
-def test_class_names_follow_the_folders(tmp_path, capsys):
+def cats_and_dogs(tmp_path):
     rng = np.random.default_rng(0)
     for name, low in (("cat", 0), ("dog", 100)):
         (tmp_path / "images" / name).mkdir(parents=True)
@@ -217,7 +217,11 @@ def test_class_names_follow_the_folders(tmp_path, capsys):
     study, store = load_study(write_study(tmp_path, text)), Store(tmp_path / "runs")
     checked(study, store)
     finish(study, store)
+    return study, store
 
+
+def test_class_names_follow_the_folders(tmp_path, capsys):
+    study, store = cats_and_dogs(tmp_path)
     (tmp_path / "images/dog").rename(tmp_path / "images/wolf")
     words = ["export", str(study.path), "--arch", "cnn", "--runs", str(store.folder), "--out"]
     assert main([*words, str(tmp_path / "out")]) == 0
@@ -233,3 +237,14 @@ def test_class_names_follow_the_folders(tmp_path, capsys):
     assert main([*words, str(tmp_path / "other")]) == 1
     assert "call 'cat' is now gone, or has another name" in capsys.readouterr().err
     assert len(checked(study, store).to_train()) == 1
+
+
+def test_the_verdict_says_when_todays_split_differs(tmp_path, capsys):
+    study, store = cats_and_dogs(tmp_path)
+    words = ["export", str(study.path), "--runs", str(store.folder), "--arch", "cnn", "--out"]
+    assert main([*words, str(tmp_path / "a")]) == 0 and "flattered" not in capsys.readouterr().out
+    data = (run := store.own(store.jobs(study)[0])).completion().data
+    reseal(run / files.COMPLETE, Completion, data=data.model_copy(update={"split_digest": "0"}))
+    assert main([*words, str(tmp_path / "b")]) == 0
+    assert "may be flattered" in capsys.readouterr().out
+    assert "may be flattered" in (tmp_path / "b/README.md").read_text("utf-8")
