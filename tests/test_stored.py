@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import nbformat
 import pandas as pd
 import pytest
 from helpers import CNNVIT, ROOT, command, train
@@ -50,3 +51,13 @@ def test_an_export_predicts_as_it_did(stored, monkeypatch, capsys):
         json.loads, (capsys.readouterr().out, (stored / "prediction.json").read_text())
     )
     assert now == pytest.approx(then, abs=1e-4)
+
+
+def test_notebooks_of_an_earlier_init_name_their_upgrade_step(stored):
+    (stored / "notebooks").mkdir()
+    for name, cells in json.loads((stored / "notebook-cells.json").read_bytes()).items():
+        notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+        notebook.metadata.kernelspec = {"name": "python3", "display_name": "", "language": "python"}
+        nbformat.write(notebook, stored / "notebooks" / f"{name.removesuffix('.ipynb')}.ipynb")
+    code, told = command(*CNNVIT, "run", "stored.yaml", cwd=stored)
+    assert code == 1 and "budget.ipynb is from an earlier cnnvit" in told and "init ." in told, told

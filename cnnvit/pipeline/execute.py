@@ -19,6 +19,8 @@ from cnnvit import places
 from cnnvit.errors import Refusal, writing
 from cnnvit.pipeline import skip_slow_grammar
 
+UPGRADE = "Move its folder aside, and run `cnnvit init .` in the project for today's notebooks."
+
 
 @dataclass(frozen=True)
 class Execution:
@@ -105,6 +107,9 @@ def _main(source: str, output: str, parameters: str) -> NoReturn:
             )
         _leave(scratch, 0)
     except papermill.PapermillExecutionError as error:
+        if "'cnnvit.notebook'" in error.evalue:
+            print(f"{source} is from an earlier cnnvit. {UPGRADE}", file=reasons, flush=True)
+            _leave(scratch, 1)
         told = error.evalue if error.ename == "Refusal" else f"{error.ename}: {error.evalue}"
         print(told, "" if error.ename == "Refusal" else f"(see {output})", file=reasons, flush=True)
     except Refusal as error:
