@@ -61,6 +61,21 @@ def test_outputs_gradients_and_statistics_are_the_plain_models(arch, precision):
         assert error(ours.double(), theirs.double()) < (0.02 if precision == "bf16" else 1e-5)
 
 
+def test_depthwise_layers_get_the_exact_gradient_as_closely_as_bf16_does():
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(16, 16, size, stride, 1, groups=16) for size, stride in [(3, 2), (5, 1)]]
+    plain = nn.Sequential(nn.Conv2d(3, 16, 3), *layers, nn.Flatten(), nn.LazyLinear(10))
+    plain(torch.zeros(1, 3, 32, 32))
+    machine, exact, fast = Machine(CPU, "bf16"), copy.deepcopy(plain).double(), copy.deepcopy(plain)
+    wanted = logits_and_gradient(exact, Machine(CPU, "fp64"))
+    unaided = logits_and_gradient(plain, machine)
+    with accelerated(place(fast, machine), machine):
+        assert ["forward" in vars(layer) for layer in fast[:3]] == [False, True, True]
+        found = logits_and_gradient(fast, machine)
+    for ours, theirs, truth in zip(found, unaided, wanted, strict=True):
+        assert error(ours, truth) <= 1.5 * error(theirs, truth)
+
+
 @pytest.mark.parametrize("channels", [1, 4, 6, 12, 16, 24])
 @pytest.mark.parametrize("options", [{"stride": 2}, {"stride": (1, 3), "groups": 2}])
 def test_narrow_strided_shortcuts_get_the_right_gradient(channels, options):

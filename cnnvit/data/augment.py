@@ -15,6 +15,8 @@ def draw_views(count: int, recipe: Recipe) -> Tensor:
 
 def crop_and_flip(images: Tensor, views: Tensor, padding: int) -> Tensor:
     """(batch, size, size, 3) -> the same, padded with black, cropped and mirrored in one gather."""
+    if not padding:  # a gather of large images is slow
+        return torch.where(views[:, 2, None, None, None] == 1, images.flip(2), images)
     count, size = images.shape[:2]
     steps = torch.arange(size, device=images.device)
     top, left, mirrored = views.T[..., None]

@@ -1,14 +1,16 @@
-"""Random resized crops and colour jitter, a batch at a time. They compute what torchvision's do."""
+"""Random resized crops and colour jitter. They compute what torchvision's do."""
 
 import math
 from itertools import permutations
 
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from cnnvit.study.recipe import Jitter, Recipe, ResizedCrop
 
 ATTEMPTS = 10
+CACHED_VALUES = 2**19  # a CPU is fastest on as few images as stay in its cache
 ORDERS = tuple(permutations(range(4)))
 
 
@@ -53,24 +55,22 @@ def distort(images: Tensor, drawn: Tensor, recipe: Recipe, step: int) -> Tensor:
     """
     if not (recipe.resized_crop or recipe.jitter):
         return images
-    x = images.permute(0, 3, 1, 2).contiguous().to(drawn.dtype) / 255
-    if recipe.resized_crop:
-        rows, columns = (_bicubic(drawn[:, i], drawn[:, i + 2], x.shape[-1]) for i in (0, 1))
-        x = (rows[:, None] @ x @ columns[:, None].mT).clamp_(0, 1)
-    if recipe.jitter:
-        for change in ORDERS[step % len(ORDERS)]:
-            x = COLOUR_CHANGES[change](x, drawn[:, 4 + change, None, None, None]).clamp_(0, 1)
-    return x.permute(0, 2, 3, 1).contiguous()
+    at_once = max(1, CACHED_VALUES // images[0].numel()) if images.is_cpu else len(images)
+    result = torch.empty_like(images, dtype=drawn.dtype)
+    for part, own, out in zip(*(t.split(at_once) for t in (images, drawn, result)), strict=True):
+        x = part.permute(0, 3, 1, 2).contiguous().to(drawn.dtype).div_(255)
+        if recipe.resized_crop:
+            x = torch.cat(list(map(_stretched, x, own[:, :4].int().tolist()))).clamp_(0, 1)
+        for change in ORDERS[step % len(ORDERS)] if recipe.jitter else ():
+            x = COLOUR_CHANGES[change](x, own[:, 4 + change, None, None, None]).clamp_(0, 1)
+        out.copy_(x.permute(0, 2, 3, 1))
+    return result
 
 
-def _bicubic(start: Tensor, length: Tensor, size: int) -> Tensor:
-    """(batch, size, size) matrices that stretch `length` pixels from `start` over `size`."""
-    start, length = start[:, None, None], length[:, None, None]
-    places = torch.arange(size, device=start.device, dtype=start.dtype)
-    d = (start + (places[:, None] + 0.5) * length / size - 0.5 - places).abs()
-    keys = torch.where(d < 1, (1.5 * d - 2.5) * d * d + 1, ((2.5 - 0.5 * d) * d - 4) * d + 2)
-    weights = keys * ((d < 2) & (places >= start) & (places < start + length))
-    return weights / weights.sum(dim=2, keepdim=True)
+def _stretched(image: Tensor, box: list[int]) -> Tensor:
+    top, left, height, width = box
+    crop = image[None, :, top : top + height, left : left + width]
+    return interpolate(crop, image.shape[1:], mode="bicubic", antialias=True)
 
 
 def _grey(x: Tensor) -> Tensor:
@@ -92,8 +92,8 @@ def _hue(x: Tensor, turns: Tensor) -> Tensor:
     chroma = most - x.amin(dim=1, keepdim=True)
     side = torch.where(green == most, blue - red + 2 * chroma, red - green + 4 * chroma)
     sixths = torch.where(red == most, green - blue, side) / chroma.clamp(min=1e-12) + 6 * turns
-    k = torch.cat([sixths + 5, sixths + 3, sixths + 1], dim=1) % 6
-    return most - chroma * torch.minimum(k, 4 - k).clamp_(0, 1)
+    turn = torch.cat([sixths + 11, sixths + 9, sixths + 7], dim=1).div_(6).frac_()
+    return most.addcmul(chroma, turn.sub_(1 / 3).abs_().mul_(6).sub_(2).clamp_(-1, 0))
 
 
 COLOUR_CHANGES = (torch.mul, _contrast, _saturation, _hue)

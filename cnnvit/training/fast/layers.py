@@ -80,6 +80,19 @@ def _overruns(module: nn.Module) -> TypeGuard[nn.Conv2d]:
     )
 
 
+def depthwise_in_fp32(module: nn.Conv2d, x: Tensor) -> Tensor:
+    """In bf16, oneDNN's gradients of a strided or a 5x5 one take up to a hundred times as long."""
+    if not torch.is_grad_enabled():
+        return module._conv_forward(x, module.weight, module.bias)
+    with torch.autocast("cpu", enabled=False):
+        return module._conv_forward(x.float(), module.weight, module.bias).to(x.dtype)
+
+
+def _slow_in_bf16(module: nn.Module) -> TypeGuard[nn.Conv2d]:
+    depthwise = type(module) is nn.Conv2d and module.groups == module.in_channels > 1
+    return depthwise and (module.stride, module.kernel_size) != ((1, 1), (3, 3))
+
+
 def _linear_module(module: nn.Linear, x: Tensor) -> Tensor:
     return conv_linear(x, module.weight, module.bias)
 
@@ -95,6 +108,8 @@ def _faster(module: nn.Module, machine: Machine) -> Forward | None:
     as_conv = machine.precision == "fp32" and torch.backends.mkl.is_available()
     if type(module) is nn.Dropout:
         return partial(word_dropout, module)
+    if machine.precision == "bf16" and _slow_in_bf16(module):
+        return partial(depthwise_in_fp32, module)
     if type(module) is nn.Linear and as_conv:
         return partial(_linear_module, module)
     if is_stock(module, Attention):
