@@ -97,7 +97,7 @@ def main() -> None:
     if not find_spec("lightning"):
         raise Refusal('The benchmark needs Lightning: pip install -e ".[benchmark]"')
     study, machine = load_study(options.study), choose_machine()
-    dataset = prepare(options.data or study.data[0], study.recipe.image_size, study.skip_broken)
+    dataset = prepare(options.data or study.data[0], study.recipe.image_size, study)
     devices = find_devices()
     alone, together = share(1, devices)[0], share(len(study.models) * len(study.seeds), devices)
     peak = peak_gflops(machine)

@@ -9,6 +9,7 @@ _PUBLIC = {
     "cnnvit.analysis.frames": ["compare"],
     "cnnvit.analysis.intervals": ["difference_interval"],
     "cnnvit.analysis.results": ["load_results"],
+    "cnnvit.api.audit": ["audit_data"],
     "cnnvit.api.budget": ["check_budget", "match_model"],
     "cnnvit.api.fitting": ["evaluate", "fit"],
     "cnnvit.api.live": ["live_curves", "show_images"],
@@ -29,6 +30,7 @@ if TYPE_CHECKING:  # the same, as editors read it
     from cnnvit.analysis.frames import compare as compare
     from cnnvit.analysis.intervals import difference_interval as difference_interval
     from cnnvit.analysis.results import load_results as load_results
+    from cnnvit.api.audit import audit_data as audit_data
     from cnnvit.api.budget import check_budget as check_budget, match_model as match_model
     from cnnvit.api.fitting import evaluate as evaluate, fit as fit
     from cnnvit.api.live import live_curves as live_curves, show_images as show_images

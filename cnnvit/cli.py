@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from cnnvit.study.schema import Study
 
 INTERRUPTED = 130  # the exit status that Typer gives after Ctrl-C
+AUDIT_PIXELS = 32  # the command shows no image
 
 app = Typer(
     help="Under this budget, on these images, which classifier should I use?",
@@ -80,6 +81,10 @@ Out = Annotated[str | None, _option("DIR", "default: reports/local/STUDY/", pars
 Publish = Annotated[bool, _flag("--publish", "write report and records to reports/STUDY/")]
 Json = Annotated[bool, _flag("--json", "print it all as JSON")]
 OTHER_DATA = _option("PATH", "in place of the study's", parser=_data)
+Image = Annotated[str | None, _option("COLUMN", "of a table: the images' names")]
+Label = Annotated[str | None, _option("COLUMN", "of a table: the labels")]
+Group = Annotated[str | None, _option("COLUMN", "of a table: whose photos stay in one split")]
+Exclude = Annotated[list[str] | None, _option("LABEL", "leave it out; repeat for several")]
 RETRAIN = "ignore published records, and train anew the runs whose code has changed"
 TIME = "a job's limit, as for sbatch, after which it is requeued; default: 4:00:00"
 TIMINGS = "add another machine's timings, from an export's predict.py"
@@ -109,6 +114,10 @@ def init(folder: PathName) -> None:
 def run(
     study: StudyName,
     data: Annotated[list[str] | None, OTHER_DATA] = None,
+    image: Image = None,
+    label: Label = None,
+    group: Group = None,
+    exclude: Exclude = None,
     runs: Runs = None,
     out: Out = None,
     publish: Publish = False,
@@ -125,18 +134,18 @@ def run(
     from cnnvit.pipeline.plan import make_plan
     from cnnvit.pipeline.run import run_here
 
-    given: dict[str, Any] = {"partition": partition, "minutes": minutes, "gpus": gpus, "cpus": cpus}
-    asked = {key: value for key, value in given.items() if value is not None}
+    flags = _given(image=image, label=label, group=group, exclude=exclude)
+    asked = _given(partition=partition, minutes=minutes, gpus=gpus, cpus=cpus)
     if not slurm:
         if asked:
             raise Refusal("--partition, --time, --gpus and --cpus are for a cluster: add --slurm.")
-        return run_here(make_plan(study, data or [], runs, retrain, out, publish), jobs)
+        return run_here(make_plan(study, data or [], runs, retrain, out, publish, flags), jobs)
     if not find_spec("submitit"):
         raise Refusal("--slurm needs submitit: pip install submitit")
     from cnnvit.pipeline.slurm import Resources, check_cluster, submit_study
 
     check_cluster(places.runs(runs))
-    plan = make_plan(study, data or [], runs, retrain, out, publish)
+    plan = make_plan(study, data or [], runs, retrain, out, publish, flags)
     return submit_study(plan, Resources(**asked, at_once=jobs or Resources.at_once))
 
 
@@ -222,12 +231,31 @@ def predict(
 
 
 @app.command()
-def data(path: PathName, as_json: Json = False) -> None:
-    """Audit a data set: classes, counts, broken files and leaks."""
-    from cnnvit.data.audit import audit, describe
+def data(
+    path: Annotated[str, Argument(parser=_data)],
+    image: Image = None,
+    label: Label = None,
+    group: Group = None,
+    exclude: Exclude = None,
+    as_json: Json = False,
+) -> None:
+    """Audit a data set: classes, counts, and each problem with its remedy."""
+    from cnnvit.analysis.results import write_csv
+    from cnnvit.api.audit import audit_data
 
-    found = audit(Path(path))
-    print(json.dumps(found, indent=1) if as_json else "\n".join(describe(found)))
+    keys = _given(image=image, label=label, group=group, exclude=exclude)
+    audit = audit_data(path, **keys, image_size=AUDIT_PIXELS)
+    print(json.dumps(audit.as_json(), indent=1) if as_json else audit)
+    if not as_json and len(audit.problems):
+        # Never beside the data, where it would be taken for a table of labels.
+        file = places.cache() / "audits" / f"{audit.name.name}-{audit.name.digest[:6]}.csv"
+        file.parent.mkdir(exist_ok=True)
+        write_csv(audit.problems, file)
+        print(f"The whole list: {file}")
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _check_one_place(out: str | None, publish: bool) -> None:
@@ -236,10 +264,9 @@ def _check_one_place(out: str | None, publish: bool) -> None:
 
 
 def _open(study: str, runs: str | None) -> tuple["Study", "Store"]:
-    from cnnvit.records.store import Store
-    from cnnvit.study.load import load_study
+    from cnnvit.records.store import open_study
 
-    return load_study(study), Store(places.runs(runs))
+    return open_study(study, runs)
 
 
 def main(arguments: list[str] | None = None) -> int:

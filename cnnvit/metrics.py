@@ -1,5 +1,6 @@
 """Scores of a classifier's predictions. NumPy alone, summed in float64."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,17 +8,23 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 ECE_BINS = 15
+UNEVEN = 1.5  # the largest class over the smallest
 
 
-def log_softmax(logits: Array) -> Array:
-    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
+def log_softmax(logits: Array, log_prior: Sequence[float] = ()) -> Array:
+    """At the classes' real frequencies. `log_prior` is empty unless training evened those out."""
+    shifted = logits.astype(np.float64) + np.array(log_prior or 0)
+    shifted -= shifted.max(axis=1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 
 
-def per_image(logits: Array, labels: Array) -> dict[str, Array]:
-    """(images, classes) logits -> the stored columns. `rank` is 1 where the prediction is right."""
+def per_image(logits: Array, labels: Array, log_prior: Sequence[float] = ()) -> dict[str, Array]:
+    """(images, classes) logits -> the stored columns. `rank` is 1 where the prediction is right.
+
+    The logits alone give the prediction, so that a rare class is not outvoted by its rarity.
+    """
     rows = np.arange(len(labels))
-    log_p = log_softmax(logits)
+    log_p = log_softmax(logits, log_prior)
     p, true = np.exp(log_p), logits[rows, labels][:, None]
     # A tie goes to the lower class index, as in argmax, so rank and prediction always agree.
     ahead = (logits > true) | ((logits == true) & (np.arange(logits.shape[1]) < labels[:, None]))
@@ -25,7 +32,7 @@ def per_image(logits: Array, labels: Array) -> dict[str, Array]:
         "label": labels.astype(np.int32),
         "prediction": logits.argmax(axis=1).astype(np.int32),
         "rank": (1 + ahead.sum(axis=1)).astype(np.int32),
-        "confidence": p.max(axis=1).astype(np.float32),
+        "confidence": p[rows, logits.argmax(axis=1)].astype(np.float32),
         "nll": (-log_p[rows, labels]).astype(np.float32),
         "brier": ((p**2).sum(axis=1) - 2 * p[rows, labels] + 1).astype(np.float32),
     }
@@ -58,11 +65,29 @@ def balanced_top1(labels: Array, correct: Array) -> float:
     return float(np.mean(correct * balancing(labels)))
 
 
+def is_uneven(labels: Array) -> bool:
+    """Whether top-1, or a plain loss, would favour a model that ignores the small classes."""
+    counts = np.unique(labels, return_counts=True)[1]
+    return bool(counts.max() > max(UNEVEN * counts.min(), counts.min() + 1))
+
+
+def log_prior(labels: Array, classes: int) -> tuple[float, ...]:
+    """The logarithm of each class's share of these training labels; empty if they are even."""
+    counts = np.bincount(labels, minlength=classes).clip(min=1)
+    return tuple(np.log(counts / counts.sum()).tolist()) if is_uneven(labels) else ()
+
+
 def majority_share(labels: Array) -> float | None:
     """The top-1 of always naming the largest class; None where the classes are about even."""
     counts = np.unique(labels, return_counts=True)[1]
     uneven = counts.max() > max(1.1 * counts.min(), counts.min() + 1)
     return float(counts.max() / len(labels)) if uneven else None
+
+
+def spread(total: int, count: int | None) -> Array:
+    """`count` evenly spaced indices. Images are stored by class, so these are stratified."""
+    count = total if count is None else min(count, total)
+    return (2 * np.arange(count) + 1) * total // (2 * count)
 
 
 def macro_f1(labels: Array, predictions: Array) -> float:

@@ -39,6 +39,12 @@ def complete_study(study, store):
     return store
 
 
+def audit(path, **keys):
+    import cnnvit
+
+    return cnnvit.audit_data(path, image_size=32, **keys).as_json()
+
+
 def write_study(folder, text, name="mine"):
     path = folder / f"{name}.yaml"
     path.write_bytes(text if isinstance(text, bytes) else text.encode())

@@ -14,7 +14,17 @@ import nbformat
 from helpers import ROOT, TINY, complete_study
 from nbclient import NotebookClient
 
-REPLAYED = ("budget", "aggregate", "robustness", "gallery", "select", "explore", "essay", "tour")
+REPLAYED = (
+    "budget",
+    "aggregate",
+    "robustness",
+    "gallery",
+    "select",
+    "explore",
+    "essay",
+    "tour",
+    "data",
+)
 LIVE = ("train", "evaluate", "export", "latency")
 
 

@@ -7,19 +7,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import cpu, variant
+from helpers import audit, cpu, variant
 from PIL import Image, ImageEnhance
 
 from cnnvit.cli import main
-from cnnvit.data.audit import audit
 from cnnvit.data.cache import prepare
 from cnnvit.data.dataset import open_dataset
 from cnnvit.data.pixels import decode
-from cnnvit.data.sources import folders
+from cnnvit.data.sources import files
 from cnnvit.errors import Refusal
 from cnnvit.records.store import Store
 from cnnvit.study.identity import plan_jobs
 from cnnvit.study.recipe import Recipe
+from cnnvit.study.schema import Reading
 from cnnvit.training.attempt import train_run
 
 
@@ -84,22 +84,22 @@ def test_sources_with_the_same_pixels_keep_their_own_names(flat, tmp_path):
     other = shutil.copytree(flat, tmp_path / "other")
     (other / "bus").rename(other / "coach")
     (other / "coach/empty.jpg").touch()
-    found = [prepare(str(path), 8, skip_broken=True) for path in (flat, other) * 2]
+    found = [prepare(str(path), 8, Reading(skip_broken=True)) for path in (flat, other) * 2]
     assert len({name.digest for name in found}) == 1
     names = [(("bus", "train"), ()), (("coach", "train"), ("coach/empty.jpg",))]
     assert [(name.class_names, name.broken) for name in found] == names * 2
 
 
 def test_a_file_replaced_by_one_of_equal_size_and_date_is_noticed(flat):
-    files = [flat / "bus/x.bmp", flat / "train/x.bmp", flat.parent / "x.bmp"]
-    for seed, file in enumerate(files[:2]):
+    own = [flat / "bus/x.bmp", flat / "train/x.bmp", flat.parent / "x.bmp"]
+    for seed, file in enumerate(own[:2]):
         picture(seed).save(file)
         os.utime(file, (0, 0))
     digests = [prepare(str(flat), 8).digest]
     for source, target in ((0, 2), (1, 0), (2, 1)):
-        files[source].replace(files[target])
+        own[source].replace(own[target])
     digests.append(prepare(str(flat), 8).digest)
-    shutil.copy2(files[0], files[1])
+    shutil.copy2(own[0], own[1])
     assert len({*digests, prepare(str(flat), 8).digest}) == 3
 
 
@@ -107,7 +107,7 @@ def test_copies_and_near_copies_stay_on_one_side(flat):
     for path in list(flat.glob("*/*.png")):
         image = Image.open(path)
         shutil.copy(path, path.with_suffix(".copy.png"))
-        image.resize((40, 30)).save(path.with_suffix(".small.jpg"), quality=80)
+        image.resize((40, 30)).save(path.with_name(f"less{path.stem}.jpg"), quality=80)
         ImageEnhance.Brightness(image).enhance(1.1).save(path.with_suffix(".bright.png"))
     for seed in range(5):
         splits = opened(flat, split_seed=seed).splits
@@ -157,7 +157,9 @@ def test_broken_files_are_all_listed_and_skipping_them_is_recorded(flat, tmp_pat
     (flat / "train/phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
     with pytest.raises(Refusal, match=r"(?s)bus/empty.jpg.*half.png.*phone.HEIC.*skip_broken"):
         prepare(str(flat), 8)
-    job = plan_jobs(variant(tmp_path, "skip_broken: true"), [prepare(str(flat), 8, True)])[0]
+    job = plan_jobs(
+        variant(tmp_path, "skip_broken: true"), [prepare(str(flat), 8, Reading(skip_broken=True))]
+    )[0]
     list(train_run(job, run := Store(tmp_path / "runs").own(job), cpu()))
     assert run.completion().data.broken == ("bus/empty.jpg", "train/half.png", "train/phone.HEIC")
 
@@ -186,8 +188,8 @@ def test_every_mode_becomes_rgb(mode, kind):
 
 def test_limits_are_refused_by_name(flat, tmp_path, monkeypatch):
     zipped = shutil.make_archive(tmp_path / "z", "zip", flat)
-    monkeypatch.setattr(folders, "MOST_ZIP_GIB", 1e-6)
-    with pytest.raises(Refusal, match=r"z\.zip unpacks to over"):
+    monkeypatch.setattr(files, "MOST_ZIP_GIB", 1e-6)
+    with pytest.raises(Refusal, match=r"z\.zip: It unpacks to over"):
         prepare(zipped, 32)
     Image.new("1", (20_000, 10_000)).save(flat / "bus/huge.png")
     with pytest.raises(Refusal, match=r"bus/huge\.png: .*exceeds limit"):

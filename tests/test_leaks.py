@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from helpers import audit
 from PIL import Image, ImageDraw, ImageEnhance
 
 from cnnvit.data import kin
-from cnnvit.data.audit import audit
 from cnnvit.data.cache import look_into, prepare
 from cnnvit.data.dataset import open_dataset
 from cnnvit.data.split import divide, pixel_hash

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cnnvit.metrics import Array, majority_share
+from cnnvit.metrics import Array, balancing, majority_share, spread
 from cnnvit.records.formats import Attempt, Completion, DataRecord, ExportRecord
 from cnnvit.records.store import Store
 from cnnvit.records.timings import Occasion, setting
@@ -124,6 +124,18 @@ class Evidence:
         variant: str = "base",
     ) -> Array:
         return np.stack([r.scores[variant, split, condition][column] for r in self.records[arch]])
+
+    def groups(self, split: str = "test", images: int | None = None) -> Array | None:
+        """Each image's group, if the data has any; of a subset, if there are fewer `images`."""
+        owners = self.all_records[0].completion.data.owners.get(split)
+        return np.array(owners)[spread(len(owners), images)] if owners else None
+
+    def best_run(self, arch: str) -> Record:
+        """The seed that is exported: the best in balanced accuracy on validation images."""
+        weights = balancing(self.labels["validation", "clean"])
+        return self.records[arch][
+            (self.scores(arch, split="validation") @ weights).round(9).argmax()
+        ]
 
     def families(self, split: str = "test") -> list[str]:
         return [s.family for s in all_stages(self.study) if s.family and s.split == split]

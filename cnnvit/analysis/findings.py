@@ -126,12 +126,14 @@ class Findings:
             picked = tuple(tries(run.history, len(evidence.study.trials)) for run in runs)
             answers[arch] = Answers(held, test, picked)
         labels = {split: evidence.labels[split, "clean"] for split in SPLITS}
-        return guessers(answers, labels, evidence.study.selection.split)
+        groups = {split: evidence.groups(split) for split in SPLITS}
+        return guessers(answers, labels, evidence.study.selection.split, groups)
 
     def balanced(self, arch: str, split: str = "test", variant: str | None = None) -> Sample:
         """Balanced accuracy, in the selection's runtime unless a variant is named."""
         correct = self.evidence.scores(arch, split=split, variant=variant or self._variant(arch))
-        return balanced_sample(correct, self.evidence.labels[split, "clean"])
+        labels, groups = self.evidence.labels[split, "clean"], self.evidence.groups(split)
+        return balanced_sample(correct, labels, groups)
 
     def _figures(self, arch: str) -> dict[str, Array]:
         """The selector's figures, each (seeds, 1 + resamples), on the same resampled images."""
@@ -142,7 +144,10 @@ class Findings:
         }
         if evidence.is_corrupted(arch, split, variant):
             scores["corruption"] = evidence.corruption_scores(arch, split, variant)
-        figures = {name: cells @ resamples(cells.shape[1]).T for name, cells in scores.items()}
+        figures = {
+            name: cells @ resamples(cells.shape[1], evidence.groups(split, cells.shape[1])).T
+            for name, cells in scores.items()
+        }
         judged = scaled_variant(variant) if self.is_scaled else variant
         figures["ece"] = self._ece(arch, split, judged)
         labels, classes = evidence.labels[split, "clean"], evidence.dataset.classes
@@ -163,7 +168,7 @@ class Findings:
             self.evidence.scores(arch, column, "clean", split, variant)
             for column in ("confidence", "correct")
         )
-        return resampled_ece(confidence, correct)
+        return resampled_ece(confidence, correct, self.evidence.groups(split))
 
     @cached_property
     def _selection_figures(self) -> dict[str, dict[str, Array]]:
@@ -229,22 +234,25 @@ class Findings:
             slopes = {"calibration": -1, "params": 0}
             slope = -at_mean / mean if criterion == "latency" else slopes.get(criterion, 1)
             total += weight * (at_mean + slope * (values - mean))
-        return resampled_sample(total)
+        return resampled_sample(total, self.evidence.groups(self.evidence.study.selection.split))
 
     def sample(self, measure: str, arch: str) -> Sample:
         """On test images."""
-        if measure in ("clean", "noise"):
-            return per_image_sample(self.evidence.scores(arch, condition=measure))
-        if measure == "corruption":
-            return per_image_sample(self.evidence.corruption_scores(arch))
+        evidence = self.evidence
         if measure == "balanced":
             return self.balanced(arch, variant="base")
         if measure in ("ece", "scaled_ece"):
             variant = "base" if measure == "ece" else scaled_variant("base")
-            return resampled_sample(self._ece(arch, variant=variant))
+            return resampled_sample(self._ece(arch, variant=variant), evidence.groups())
         if measure == "latency_ms":
-            return seed_sample(self.evidence.latency_ms(arch))
-        return per_image_sample(self.evidence.scores(arch, measure))
+            return seed_sample(evidence.latency_ms(arch))
+        if measure == "corruption":
+            scores = evidence.corruption_scores(arch)
+        elif measure in ("clean", "noise"):
+            scores = evidence.scores(arch, condition=measure)
+        else:
+            scores = evidence.scores(arch, measure)
+        return per_image_sample(scores, evidence.groups("test", scores.shape[1]))
 
     @cached_property
     def comparisons(self) -> list[Comparison]:

@@ -26,7 +26,8 @@ def compare(models: dict[str, pd.DataFrame | list[pd.DataFrame]]) -> pd.DataFram
     """Each measure's leader against each other model, with 95% intervals over seeds and images.
 
     Give each model one frame a seed, with a row an image. It needs `label`, and `prediction` or
-    `correct`. Where all frames have `confidence`, `nll` or `brier`, those are compared too.
+    `correct`. Where all frames have `confidence`, `nll` or `brier`, those are compared too. With
+    a column `group`, such as the patient, the intervals take a group as their unit.
 
     >>> import pandas as pd
     >>> mine = pd.DataFrame({"label": ["cat", "dog"] * 20, "prediction": ["cat", "dog"] * 20})
@@ -53,22 +54,25 @@ def compare(models: dict[str, pd.DataFrame | list[pd.DataFrame]]) -> pd.DataFram
     _check_same_images(frames)
     if alone := [name for name, own in seeds.items() if len(own) == 1]:
         print(f"With one seed of {' and '.join(alone)}, this leaves out how much training varies.")
-    samples = {name: _samples(own, shared) for name, own in seeds.items()}
+    groups = next((pd.factorize(f["group"])[0] for f in frames.values() if "group" in f), None)
+    samples = {name: _samples(own, shared, groups) for name, own in seeds.items()}
     by_measure = pd.DataFrame(samples).to_dict("index")
     return comparisons.differences_table(comparisons.compare(by_measure.items()))
 
 
-def _samples(frames: list[pd.DataFrame], columns: list[str]) -> dict[str, Sample]:
+def _samples(
+    frames: list[pd.DataFrame], columns: list[str], groups: Array | None
+) -> dict[str, Sample]:
     labels, correct = pd.factorize(frames[0]["label"])[0], np.stack(list(map(_correct, frames)))
-    samples = {"top1": per_image_sample(correct)}
+    samples = {"top1": per_image_sample(correct, groups)}
     if metrics.majority_share(labels):
-        samples["balanced"] = balanced_sample(correct, labels)
+        samples["balanced"] = balanced_sample(correct, labels, groups)
     for column in columns:
         values = np.stack([frame[column].to_numpy(np.float64) for frame in frames])
         if column == "confidence":
-            samples["ece"] = resampled_sample(resampled_ece(values, correct))
+            samples["ece"] = resampled_sample(resampled_ece(values, correct, groups), groups)
         else:
-            samples[column] = per_image_sample(values)
+            samples[column] = per_image_sample(values, groups)
     return samples
 
 
@@ -112,7 +116,9 @@ def _check_same_images(frames: dict[str, pd.DataFrame]) -> None:
     for title, frame in frames.items():
         marks = {"numbers of rows": len(frame), "attrs['images']": frame.attrs.get("images")}
         marks["indexes"] = frame.index.tolist()
-        marks |= {f"{name}s": frame[name].tolist() for name in ("path", "label") if name in frame}
+        marks |= {
+            f"{name}s": frame[name].tolist() for name in ("path", "label", "group") if name in frame
+        }
         for name, mark in marks.items():
             if mark is not None and first.setdefault(name, (title, mark))[1] != mark:
                 raise Refusal(

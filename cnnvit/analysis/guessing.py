@@ -35,11 +35,14 @@ def tries(history: pd.DataFrame, trials: int = 0) -> int:
 
 
 def guessers(
-    answers: Mapping[str, Answers], labels: Mapping[str, Array], split: str = "validation"
+    answers: Mapping[str, Answers],
+    labels: Mapping[str, Array],
+    split: str = "validation",
+    groups: Mapping[str, Array | None] = {},
 ) -> dict[str, str]:
     """The models that may be guessing, and why. `labels` is by split, and `split` chooses."""
     rng = np.random.default_rng(0)
-    rows = {name: _enough(labels[name]) for name in SPLITS}
+    rows = {name: _enough(labels[name], groups.get(name)) for name in SPLITS}
     true = {name: labels[name][rows[name]] for name in SPLITS}
     counts = np.bincount(np.concatenate(list(true.values())))
     classes = np.count_nonzero(counts)
@@ -84,7 +87,9 @@ def guessers(
     return found
 
 
-def _enough(labels: Array) -> Array:
-    """True for the first images of each class."""
-    place = pd.Series(labels).groupby(labels).cumcount().to_numpy()
-    return place < max(10, MOST_IMAGES * metrics.guessing(labels))
+def _enough(labels: Array, groups: Array | None) -> Array:
+    """True for the first images of each class. A group's images of one class count as one."""
+    units = np.arange(len(labels)) if groups is None else groups
+    first = ~pd.DataFrame({"label": labels, "group": units}).duplicated()
+    place = first.groupby(labels).cumsum() - 1
+    return (first & (place < max(10, MOST_IMAGES * metrics.guessing(labels)))).to_numpy()

@@ -28,6 +28,7 @@ class Sample:
     residual: float  # the mean square that is left without seed and image means
     images: int  # 1 where the columns are resampled statistics, whose variance is already a mean's
     unseen: float = 0  # variance that so few images may fail to show
+    freedom: float = np.inf  # the most degrees that so few groups allow
 
     @property
     def mean(self) -> float:
@@ -45,40 +46,98 @@ def _sample(per_seed: Array, cells: Array, images: int) -> Sample:
     return Sample(per_seed, columns, float((left**2).sum() / freedom) if freedom else 0.0, images)
 
 
-def per_image_sample(scores: ArrayLike) -> Sample:
+def _freedom(groups: Array | None, weights: Array | None = None) -> float:
+    """One less than Kish's effective count, which large groups lower."""
+    if groups is None:
+        return np.inf
+    sizes = np.bincount(np.unique(groups, return_inverse=True)[1], weights)
+    return max(1, sizes.sum() ** 2 / (sizes**2).sum() - 1)
+
+
+def _stratified_sample(cells: Array, labels: Array, groups: Array) -> Sample:
+    """Of the mean over classes. A column is a group: that mean, moved by the group's deviations
+    from its classes' means, and scaled so that the columns' variance is the jackknife's."""
+    own, weights, counts = (
+        np.unique(groups, return_inverse=True)[1],
+        balancing(labels),
+        np.bincount(labels),
+    )
+    _, cell, sizes = np.unique(own * len(counts) + labels, return_inverse=True, return_counts=True)
+    rest = np.maximum(1, counts[labels] - sizes[cell]) / counts[labels]  # of its class, without it
+    moves = [
+        np.bincount(own, weights * (row - np.bincount(labels, row)[labels] / counts[labels]) / rest)
+        for row in cells
+    ]
+    means, units = cells @ weights / len(own), max(2, own.max() + 1)
+    columns = means[:, None] + np.resize(moves, (len(cells), units)) * (units - 1) / len(own)
+    return replace(_sample(means, columns, units), freedom=_freedom(groups, weights))
+
+
+def per_image_sample(scores: ArrayLike, groups: Array | None = None) -> Sample:
     """From (seeds, images) scores whose mean is the figure of interest."""
     cells = np.atleast_2d(np.asarray(scores, dtype=np.float64))
     if cells.ndim != 2 or len(cells) < 1 or cells.shape[1] < 2 or not np.isfinite(cells).all():
         raise ValueError(f"Need finite (seeds, images) scores of 2 or more images: {cells.shape}")
+    if groups is not None:
+        return _stratified_sample(cells, np.zeros(cells.shape[1], int), groups)
     return _sample(cells.mean(axis=1), cells, cells.shape[1])
 
 
-def balanced_sample(correct: Array, labels: Array) -> Sample:
+def balanced_sample(correct: Array, labels: Array, groups: Array | None = None) -> Sample:
     """Of balanced accuracy. A few images of a rare class often get the same answer from every run,
     and then show no variance. So one more of them is allowed to go either way."""
+    if groups is None and not majority_share(labels):
+        return per_image_sample(correct * balancing(labels))
     counts = np.unique(labels, return_counts=True)[1]
-    unseen = (len(counts) * (counts.min() + 1.0)) ** -2 if majority_share(labels) else 0
-    return replace(per_image_sample(correct * balancing(labels)), unseen=unseen)
+    cells, units = np.atleast_2d(correct).astype(float), np.arange(len(labels))
+    found = _stratified_sample(cells, labels, units if groups is None else groups)
+    return replace(found, unseen=(len(counts) * (counts.min() + 1.0)) ** -2)
 
 
-def resampled_sample(values: Array) -> Sample:
+def resampled_sample(values: Array, groups: Array | None = None) -> Sample:
     """For a figure that is no mean, such as ECE: (seeds, 1 + resamples), the real value first."""
-    return _sample(values[:, 0], values[:, 1:], 1)
+    return replace(_sample(values[:, 0], values[:, 1:], 1), freedom=_freedom(groups))
 
 
 @cache
-def resamples(images: int) -> Array:
+def _draws(units: int) -> Array:
+    drawn = np.random.default_rng(0).integers(units, size=(RESAMPLES, units))
+    return np.stack([np.ones(units), *(np.bincount(row, minlength=units) for row in drawn)]) / units
+
+
+def resamples(images: int, groups: Array | None = None) -> Array:
     """(1 + resamples, images) weights that sum to 1: the images as they are, then resampled."""
-    drawn = np.random.default_rng(0).integers(images, size=(RESAMPLES, images))
-    counts = [np.ones(images), *(np.bincount(row, minlength=images) for row in drawn)]
-    return np.stack(counts) / images
+    if groups is None:
+        return _draws(images)
+    names, own = np.unique(groups, return_inverse=True)
+    weights = _draws(len(names))[:, own]
+    return weights / weights.sum(axis=1, keepdims=True)
 
 
-def resampled_ece(confidence: Array, correct: Array) -> Array:
+def resampled_ece(confidence: Array, correct: Array, groups: Array | None = None) -> Array:
     """Two (seeds, images) arrays -> (seeds, 1 + resamples)."""
     gaps = correct - confidence.astype(np.float64)
     by_bin = gaps[..., None] * np.eye(ECE_BINS)[width_bins(confidence)]
-    return np.abs(resamples(correct.shape[1]) @ by_bin).sum(axis=-1)
+    return np.abs(resamples(correct.shape[1], groups) @ by_bin).sum(axis=-1)
+
+
+def share_interval(hits: Array, groups: Array | None = None) -> tuple[float, float]:
+    """Wilson's 95% interval for one run's share of hits; NaN without any image.
+
+    With groups, the images count as fewer by their design effect, as by Korn and Graubard.
+    """
+    if not (count := float(len(hits))):
+        return np.nan, np.nan
+    share, z = hits.mean(), stats.norm.ppf(1 - ALPHA / 2)
+    if groups is not None:
+        sample = _stratified_sample(hits[None].astype(float), np.zeros(len(hits), int), groups)
+        variance = sample.columns.var(ddof=1) / sample.images
+        fewer = share * (1 - share) / variance if variance else len(set(groups))
+        count = min(fewer, count)
+        z = stats.t.ppf(1 - ALPHA / 2, max(sample.freedom, 4))
+    reach = z * np.sqrt(count * share * (1 - share) + z**2 / 4)
+    low, high = ((count * share + z**2 / 2 + side * reach) / (count + z**2) for side in (-1, 1))
+    return max(0, low), min(1, high)
 
 
 def seed_sample(per_seed: ArrayLike) -> Sample:
@@ -113,6 +172,7 @@ def difference(a: Sample, b: Sample) -> Interval:
     variance = sum(v for v, _ in terms) + _image_variance(a, b)
     spread = sum(v**2 / freedom for v, freedom in terms if freedom)
     freedom = variance**2 / spread if spread else len(a.columns) - 1
+    freedom = min(freedom, a.freedom, b.freedom)
     estimate, error = a.mean - b.mean, float(np.sqrt(variance))
     reach = float(stats.t.ppf(1 - ALPHA / 2, freedom)) * error
     p_value = 2 * stats.t.sf(abs(estimate) / error, freedom) if error else estimate == 0
@@ -126,16 +186,18 @@ def mean_interval(a: Sample, least: float = 0, most: float = np.inf) -> Interval
     return replace(found, low=max(found.low, least), high=min(found.high, most))
 
 
-def difference_interval(a: ArrayLike, b: ArrayLike) -> Interval:
+def difference_interval(a: ArrayLike, b: ArrayLike, groups: ArrayLike | None = None) -> Interval:
     """The 95% interval for mean(a) - mean(b), from two (seeds, images) arrays of per-image scores.
 
     Both cover the same images in the same order. Seeds are not paired, and their counts may differ.
+    `groups` names each image's group, such as its patient, which is then the unit.
 
     >>> interval = cnnvit.difference_interval([[1, 1, 1, 0], [1, 1, 1, 1]], [[1, 0, 0, 0]])
     >>> interval.estimate, interval.covers_seeds
     (0.625, False)
     """
-    return difference(per_image_sample(a), per_image_sample(b))
+    own = None if groups is None else np.asarray(groups)
+    return difference(per_image_sample(a, own), per_image_sample(b, own))
 
 
 def holm(p_values: Sequence[float]) -> Array:
@@ -157,7 +219,7 @@ def seeds_needed(a: Sample, b: Sample, alpha: float = ALPHA) -> int | None:
     if not (a.seed_variance or b.seed_variance):
         return None
     variance = va + vb + _image_variance(a, b)
-    freedom = np.minimum(variance**2 * (seeds - 1) / (va**2 + vb**2), 1e6)
+    freedom = np.minimum(variance**2 * (seeds - 1) / (va**2 + vb**2), min(a.freedom, 1e6))
     shift = abs(a.mean - b.mean) / np.sqrt(variance)
     enough = stats.nct.sf(stats.t.ppf(1 - alpha / 2, freedom), freedom, shift) >= POWER
     return int(seeds[enough][0]) if enough.any() else None

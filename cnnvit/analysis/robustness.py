@@ -98,11 +98,13 @@ def adaptation_gains(evidence: Evidence) -> list[Gain]:
             for variant in ("bn-adapted", "bn-control")
         )
         # Both come from the same weights, so here, unlike between two models, seeds do pair.
-        over_control = difference_interval(adapted - control, np.zeros_like(control))
+        over_control = difference_interval(
+            adapted - control, np.zeros_like(control), evidence.groups()
+        )
         rival = max((a for a in plain if a != arch), key=lambda a: plain[a].mean(), default=None)
         over_rival = overtakes = None
         if rival:
-            over_rival = difference_interval(adapted, plain[rival])
+            over_rival = difference_interval(adapted, plain[rival], evidence.groups())
             if over_rival.low > 0 and plain[rival].mean() > plain[arch].mean():
                 overtakes = rival
         gains.append(Gain(arch, adapted.mean(), over_control, rival, over_rival, overtakes))

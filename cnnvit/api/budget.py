@@ -5,15 +5,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from cnnvit import places
 from cnnvit.data.cache import prepare
 from cnnvit.errors import Refusal, nearest
 from cnnvit.models.budget import build_arch, matched_costs
 from cnnvit.models.match import TOLERANCE, Match, Names, Target, match_budget
-from cnnvit.records.store import Store
+from cnnvit.records.store import Store, open_study
 from cnnvit.study.arguments import checked
 from cnnvit.study.datasets import BUILT_IN, DataName
-from cnnvit.study.load import load_study
 from cnnvit.study.schema import Study
 from cnnvit.study.values import Count
 
@@ -23,7 +21,7 @@ def _datasets(study: Study, data: str | Path | None, store: Store) -> list[DataN
     if not data and (known := store.datasets(study)):
         return known
     return [
-        BUILT_IN.get(source) or prepare(source, study.recipe.image_size, study.skip_broken)
+        BUILT_IN.get(source) or prepare(source, study.recipe.image_size, study)
         for source in ([str(data)] if data else study.data)
     ]
 
@@ -41,7 +39,7 @@ def check_budget(
     >>> costs["params"].to_dict()
     {'cnn': 959452, 'vit': 955236}
     """
-    study, store = load_study(study), Store(places.runs(runs))
+    study, store = open_study(study, runs)
     datasets = _datasets(study, data, store)
     tables = [matched_costs(study, each.classes).assign(dataset=each.name) for each in datasets]
     jobs = store.trials(study, datasets) or store.jobs(study, datasets)
@@ -71,7 +69,7 @@ def match_model(
     >>> match.matched
     True
     """
-    study = load_study(study)
+    study, store = open_study(study, runs)
     if to and (params or macs):
         raise Refusal("Give a model to match (to), or its params and macs, but not both.")
     for name in (arch, to or arch):
@@ -79,7 +77,7 @@ def match_model(
             raise Refusal(f"{study.name} has no arch {name!r}. {nearest(name, study.models)}")
     if (entry := study.models[arch]).weights:
         raise Refusal(f"{arch} is pretrained, and its weights would not fit other arguments.")
-    classes = _datasets(study, data, Store(places.runs(runs)))[0].classes
+    classes = _datasets(study, data, store)[0].classes
     targets: list[Target] = [(params, macs)]
     if not (params or macs):
         rivals = [to] if to else [other for other in study.tiers[entry.tier] if other != arch]

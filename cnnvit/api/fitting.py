@@ -11,10 +11,10 @@ from torch import nn
 from cnnvit import metrics
 from cnnvit.api.runs import per_image_frame
 from cnnvit.data.dataset import Dataset
-from cnnvit.data.split import spread
 from cnnvit.errors import Refusal, calmly
 from cnnvit.evaluation.conditions import pieces, spoiled
 from cnnvit.evaluation.scorer import exact_logits
+from cnnvit.metrics import spread
 from cnnvit.models.budget import check_logits
 from cnnvit.study.arguments import checked
 from cnnvit.study.recipe import Recipe
@@ -84,7 +84,7 @@ def fit(
     """Trains the model, leaves the best epoch's weights in it, and returns a row an epoch.
 
     It writes no file. `seed` fixes order, augmentation and dropout; the weights start as given.
-    `loss(logits, labels)` replaces cross-entropy in training. `augment(images)` follows the
+    `loss(logits, labels)` replaces cross-entropy, and its care for uneven classes. `augment(images)` follows the
     recipe's own augmentation, on (batch, 3, size, size) floats from 0 to 1. `on_epoch` is given
     the rows so far.
 
@@ -104,7 +104,9 @@ def fit(
     with torch.no_grad():  # a lazy layer makes its weights now
         model.float().eval()(torch.zeros(2, 3, recipe.image_size, recipe.image_size, device=home))
     refits = loop.needs_refit(model, recipe, len(train[1]), hasattr(model, "normalisation"))
-    state = loop.start(model, recipe, machine, refits, loss, augment)
+    prior = () if loss else metrics.log_prior(data["train"].labels, len(data.classes))
+    model.log_prior = prior  # type: ignore[assignment]
+    state = loop.start(model, recipe, machine, refits, loss, augment, prior)
     steps = loop.fit(state, recipe, seed, train, examples(data["validation"]), machine)
     try:
         with torch.random.fork_rng(devices=[]), calmly("The model has its best weights so far."):
@@ -148,6 +150,9 @@ def evaluate(
         logits.append(exact_logits(placed, images, recipe, machine, usual.batch_size))
     if not np.isfinite(whole := np.concatenate(logits)).all():
         raise Refusal(f"The model gives NaN on {condition} images. Train it with a lower lr.")
-    columns = pd.DataFrame(metrics.per_image(whole, data[split].labels))
+    prior = getattr(model, "log_prior", ())
+    columns = pd.DataFrame(metrics.per_image(whole, data[split].labels, prior))
     assert data.name
-    return per_image_frame(columns, data.name, data.split_digest, split, len(columns))
+    return per_image_frame(
+        columns, data.name, data.split_digest, split, len(columns), data[split].groups
+    )

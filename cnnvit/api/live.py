@@ -2,11 +2,9 @@
 
 import os
 import sys
-import textwrap
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -109,7 +107,7 @@ def show_images(images: Any, titles: Any = ()) -> "Figure":
     >>> data = cnnvit.load_data("digits", cnnvit.load_study("demo").recipe)
     >>> figure = cnnvit.show_images(data["test"][:8].images, data["test"][:8].labels)
     """
-    from cnnvit.report.style import WIDTH_INCHES, panels, theme
+    from cnnvit.report.figures.pictures import captioned
 
     pixels = np.asarray(getattr(images, "images", images))
     if pixels.shape[3:] != (3,) or not 0 < len(pixels) <= MOST_IMAGES:
@@ -117,17 +115,4 @@ def show_images(images: Any, titles: Any = ()) -> "Figure":
             f"show_images takes 1 to {MOST_IMAGES} images of (size, size, 3), not {pixels.shape}. "
             'For example: data["train"][:16].images'
         )
-    with theme():
-        figure, axes = panels(max(len(pixels), COLUMNS), 1.15 * WIDTH_INCHES / COLUMNS, COLUMNS)
-        for axis, image, title in zip_longest(axes, pixels, list(titles)[: len(pixels)]):
-            axis.set_axis_off()
-            if image is not None:
-                axis.imshow(image, interpolation="nearest")
-                axis.set_title("" if title is None else _title(title), size=8)
-    return figure
-
-
-def _title(title: object) -> str:
-    """Of a long one, such as a path, the end says most."""
-    text = str(title)
-    return textwrap.fill(text if len(text) <= 28 else f"…{text[-27:]}", 15)
+    return captioned(pixels, titles, columns=COLUMNS)

@@ -1,6 +1,6 @@
 """One recorded run, for a notebook. Only `train` and `model` load torch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,19 +8,16 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from cnnvit import places
 from cnnvit.analysis.guessing import SPLITS, Answers, guessers, tries
 from cnnvit.analysis.results import summarise
-from cnnvit.data.split import spread
 from cnnvit.errors import Refusal, calmly, clock, counted, nearest
-from cnnvit.metrics import majority_share
+from cnnvit.metrics import Array, majority_share, spread
 from cnnvit.records import run as files
-from cnnvit.records.store import Store
+from cnnvit.records.store import open_study
 from cnnvit.records.verify import restart_notice, verify
 from cnnvit.study.arguments import checked
 from cnnvit.study.datasets import NAMES, DataName
 from cnnvit.study.identity import Job
-from cnnvit.study.load import load_study
 from cnnvit.study.schema import Study
 from cnnvit.study.stages import all_stages, core_stages
 from cnnvit.study.values import Seed
@@ -33,7 +30,12 @@ SCORES = ["top1", "balanced_top1", "ece", "nll", "brier"]
 
 
 def per_image_frame(
-    rows: pd.DataFrame, dataset: DataName, split_digest: str, split: str, images: int
+    rows: pd.DataFrame,
+    dataset: DataName,
+    split_digest: str,
+    split: str,
+    images: int,
+    groups: Sequence[int] | Array | None,
 ) -> pd.DataFrame:
     """Indexed by each image's place in its split, and marked so that `compare` knows the images."""
     if "rank" in rows:
@@ -41,6 +43,8 @@ def per_image_frame(
     frame = rows[[name for name in COLUMNS if name in rows]]
     if len(frame) < images:  # a subset
         frame = frame.set_axis(spread(images, len(frame)))
+    if groups is not None:
+        frame = frame.assign(group=pd.Series(groups))
     official = split == "test" and dataset.name in NAMES  # no split seed changes those
     frame.attrs["images"] = f"{dataset.digest}:{split}:{'' if official else split_digest}"
     return frame
@@ -92,6 +96,7 @@ class Run:
             check([(self.job, self._finished)])
             model = load_model(self.job, self.record)
         model.normalisation = self.record.recipe().normalisation  # type: ignore[assignment]
+        model.log_prior = self.record.completion().log_prior  # type: ignore[assignment]
         return model
 
     @checked
@@ -105,7 +110,8 @@ class Run:
         for key, rows in self._evaluations(split):
             if key == condition:
                 how = done.data.split_digest, split, done.data.counts[split]
-                return per_image_frame(rows.reset_index(), self.job.dataset, *how)
+                owners = done.data.owners.get(split)
+                return per_image_frame(rows.reset_index(), self.job.dataset, *how, owners)
         if not (known := self.conditions(split)):
             raise Refusal(f"{self.job.title} has not been evaluated: `cnnvit run` the study.")
         raise Refusal(
@@ -149,7 +155,10 @@ class Run:
         held, test = (frame["prediction"].to_numpy()[None] for frame in frames.values())
         answers = Answers(held, test, (tries(self.history, len(self.job.study.trials)),))
         labels = {split: frame["label"].to_numpy() for split, frame in frames.items()}
-        return not guessers({self.job.arch: answers}, labels)
+        groups = {
+            split: frame["group"].to_numpy() for split, frame in frames.items() if "group" in frame
+        }
+        return not guessers({self.job.arch: answers}, labels, groups=groups)
 
     @checked
     def train(
@@ -211,7 +220,7 @@ def load_run(
     >>> len(run.history), type(run.model()).__name__
     (100, 'CNN')
     """
-    study, store = load_study(study), Store(places.runs(runs))
+    study, store = open_study(study, runs)
     if arch not in study.models:
         raise Refusal(f"{study.name} has no arch {arch!r}. {nearest(arch, study.models)}")
     jobs = {job.dataset.name: job for job in store.jobs(study) if job.arch == arch}

@@ -17,12 +17,11 @@ from cnnvit.evaluation.review import adopt, check
 from cnnvit.evaluation.stages import evaluate
 from cnnvit.models.budget import matched_costs
 from cnnvit.records import run as files
-from cnnvit.records.store import Store
+from cnnvit.records.store import Store, open_study
 from cnnvit.records.timings import Occasion, comparable_timings, noise, setting
 from cnnvit.study.arguments import checked
 from cnnvit.study.datasets import BUILT_IN, NAMES, DataName
 from cnnvit.study.identity import Job, plan_job
-from cnnvit.study.load import load_study
 from cnnvit.study.schema import Study
 from cnnvit.study.stages import all_stages
 from cnnvit.study.values import Count, Epochs, Seed
@@ -51,14 +50,14 @@ def plan_run(
     >>> cnnvit.plan_run("demo", "vit", 11).id == cnnvit.plan_run("demo", "vit", "11").id
     True
     """
-    whole, store = load_study(study), Store(places.runs(runs))
+    whole, store = open_study(study, runs)
     recipe = whole.recipe.model_copy(update={"epochs": epochs or whole.recipe.epochs})
     study = whole.model_copy(update={"recipe": recipe})
     plan_job(study, arch, seed, BUILT_IN["digits"], trial)  # so a typo waits for no download
     if len(study.data) > 1 and not data:
         raise Refusal(f"{study.name} has several data sets: choose one with -p data NAME.")
     source = str(data or study.data[0])
-    dataset = prepare(source, recipe.image_size, study.skip_broken)
+    dataset = prepare(source, recipe.image_size, study)
     job = plan_job(study, arch, seed, dataset, trial)
     if study.search and not trial:
         try:
@@ -74,7 +73,8 @@ def plan_run(
     if store.own(job).is_complete:
         check([(job, store.own(job))], reuse=True)
 
-    splits = open_dataset(dataset.digest, recipe).splits
+    opened = open_dataset(dataset.digest, recipe)
+    splits, told = opened.splits, told + opened.warnings(dataset)
     steps = len(batch_sizes(len(splits["train"]), job.spec.recipe.batch_size))
     if trial:
         told.append(f"Trial {trial} of {len(study.trials)}, which will meet no test image")
@@ -124,7 +124,7 @@ def evaluate_study(
     >>> cnnvit.evaluate_study("paper")["vit seed 11"].predictions(condition="fog:3").shape
     (10000, 2)
     """
-    study, store, machine = load_study(study), Store(places.runs(runs)), choose_machine(device)
+    (study, store), machine = open_study(study, runs), choose_machine(device)
     finished, stages = _finished(study, store), all_stages(study)
     for dataset, pairs in groupby(finished, lambda pair: pair[0].dataset):
         if lacking := [(job, run) for job, run in pairs if not all(map(run.has_stage, stages))]:
@@ -146,7 +146,7 @@ def export_study(study: Study | str | Path, *, runs: str | Path | None = None) -
     """
     from cnnvit.deploy.exports import export_runs  # ONNX takes seconds to import
 
-    study, store = load_study(study), Store(places.runs(runs))
+    study, store = open_study(study, runs)
     if not study.evaluation.exports:
         print(f"{study.name} asks for no files: see evaluation.exports.")
     choose_machine("cpu")  # it sets the threads
@@ -199,7 +199,7 @@ def time_study(
     Some runs are stored without weights, so only their stored timings can be used.
     ['eager']
     """
-    study, store, machine = load_study(study), Store(places.runs(runs)), choose_machine(device)
+    (study, store), machine = open_study(study, runs), choose_machine(device)
     finished = _finished(study, store, some_will_do=False)  # they take turns, to be comparable
     if not all((run / files.WEIGHTS).exists() for _, run in finished):
         print("Some runs are stored without weights, so only their stored timings can be used.")

@@ -16,16 +16,20 @@ from cnnvit import places
 from cnnvit.data.decoding import Contents, decode_source
 from cnnvit.data.pixels import READING
 from cnnvit.data.sources import download
-from cnnvit.data.sources.forms import find_source, read_digits
-from cnnvit.data.sources.source import Source
+from cnnvit.data.sources.forms import DIGITS, find_source
+from cnnvit.data.sources.source import LITTER, NOT_IMAGES, Source
+from cnnvit.data.sources.tables import TABLES
 from cnnvit.errors import Refusal, writing
 from cnnvit.lock import is_held, locked
-from cnnvit.study.datasets import ARCHIVES, BUILT_IN, DataName, name_data
+from cnnvit.study.datasets import ARCHIVES, BUILT_IN, NAMES, DataName, name_data
 from cnnvit.study.fingerprint import digest
+from cnnvit.study.schema import Reading
 
 CONTENTS = "contents.json"
 AS_PUBLISHED = "as-published"  # an empty file, beside images that came in their authors' archive
-EDITION = f"{READING}.1"  # Raise the last number with any change to a reader or to kin.py.
+EDITION = f"{READING}.2"  # Raise the last number with any change to a reader or to kin.py.
+AS_IT_IS = Reading()
+MOST_LISTED = 50
 
 
 def _root() -> Path:
@@ -49,20 +53,30 @@ def cached_folder(data_digest: str, size: int) -> Path:
     return _root() / f"{data_digest[:16]}-{size}px{'' if pinned else f'-{EDITION}'}"
 
 
-def prepare(data: str, size: int, skip_broken: bool = False) -> DataName:
+def prepare(data: str, size: int, reading: Reading = AS_IT_IS) -> DataName:
     """Makes sure that a built-in name, or the data at a path, is in the cache at this size."""
+    if data in NAMES:
+        reading.refuse_any(data)
     if data in BUILT_IN:
         cached = cached_folder(BUILT_IN[data].digest, size).is_dir()
         return BUILT_IN[data] if cached else _prepare_built_in(BUILT_IN[data], size)
-    path = _archive(data) if data in ARCHIVES else places.in_project(data)
-    name, contents = look_into(path, size)
-    if contents.broken and not skip_broken:
-        listed = "".join(f"  {file}: {why}\n" for file, why in contents.broken.items())
+    name, contents = look_into(path := locate(data), size, reading)
+    if contents.broken and not reading.skip_broken:
+        lines = [f"  {file}: {why}\n" for file, why in contents.broken.items()]
+        more = f"  and {len(lines) - MOST_LISTED:,} more, which `cnnvit data` lists in a file\n"
+        listed = "".join(lines[:MOST_LISTED]) + more * (len(lines) > MOST_LISTED)
         raise Refusal(
             f"{path} has images that cannot be read:\n{listed}Replace or remove them, or write "
             "'skip_broken: true' in the study file."
         )
     return name
+
+
+def locate(data: str) -> Path:
+    """Where the files of a path or of a built-in name are."""
+    if data == "digits":
+        return DIGITS
+    return _archive(data) if data in ARCHIVES else places.in_project(data)
 
 
 def _archive(name: str) -> Path:
@@ -80,7 +94,8 @@ def _archive(name: str) -> Path:
 
 
 def name_of(path: Path, contents: Contents) -> DataName:
-    named = (path.parent if path.suffix == ".parquet" else path).resolve().name
+    is_part = path.is_file() and path.suffix.lower() in (".parquet", *TABLES)
+    named = (path.parent if is_part else path).resolve().name
     stem = named.removesuffix(".tar.gz").removesuffix(".zip") or "images"
     own = name_data(stem, contents.digest, len(contents.classes))
     for name, (url, md5) in ARCHIVES.items():
@@ -89,7 +104,14 @@ def name_of(path: Path, contents: Contents) -> DataName:
     if own.name in BUILT_IN:
         return own
     names = {"class_names": contents.classes, "leaks": contents.leaks, "broken": [*contents.broken]}
-    return DataName.model_validate(own.model_dump() | names)
+    left_out = [
+        f"{len(each):,} {reason}"
+        for reason, each in contents.skipped.items()
+        if reason not in (LITTER, NOT_IMAGES)
+    ]
+    notes = [*contents.told, *[f"Left out: {'; '.join(left_out)}."] * bool(left_out)]
+    told = {"notes": notes, "doubts": contents.doubts}
+    return DataName.model_validate(own.model_dump() | names | told)
 
 
 def lost_classes(then: DataName, now: DataName, size: int) -> list[str]:
@@ -114,10 +136,10 @@ def _stamp(file: Path) -> tuple[str, int, int, int, int]:
     return str(file.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
 
 
-def look_into(path: Path, size: int) -> tuple[DataName, Contents]:
+def look_into(path: Path, size: int, reading: Reading = AS_IT_IS) -> tuple[DataName, Contents]:
     """Decodes the data at `path`, unless no file there has changed since that was last done."""
-    files, read = find_source(path)
-    stamp = digest([EDITION, *map(_stamp, files)])
+    files, read = find_source(path, reading)
+    stamp = digest([EDITION, reading.columns, reading.exclude, *map(_stamp, files)])
     seen = _root() / f"source-{digest([str(path.absolute()), size])[:16]}.json"
     with _lock():
         contents = None
@@ -129,14 +151,14 @@ def look_into(path: Path, size: int) -> tuple[DataName, Contents]:
         name, folder = name_of(path, contents), cached_folder(contents.digest, size)
         if name.name in ARCHIVES:
             (folder / AS_PUBLISHED).touch()
-        # The same pixels may have come under other class names before.
+        # The same pixels may have come under other names before.
         if contents.groups or not json.loads((folder / CONTENTS).read_bytes())["groups"]:
             _replace(folder / CONTENTS, _summary(contents))
     return name, contents
 
 
 def _summary(contents: Contents) -> str:
-    return json.dumps(contents.model_dump(include={"classes", "groups"}))
+    return json.dumps(contents.model_dump(include={"classes", "groups", "names"}))
 
 
 def _replace(path: Path, text: str) -> None:
@@ -149,14 +171,14 @@ def _prepare_built_in(wanted: DataName, size: int) -> DataName:
         if cached_folder(wanted.digest, size).is_dir():  # another job came first
             return wanted
         if wanted.name == "digits":
-            _store(read_digits, size, wanted)
+            _store(find_source(DIGITS, AS_IT_IS)[1], size, wanted)
             return wanted
         failures = []
         for mirror in download.mirrors():
             with tempfile.TemporaryDirectory(dir=_root()) as folder:
                 try:
                     download.fetch(mirror, Path(folder))
-                    _store(find_source(Path(folder))[1], size, wanted)
+                    _store(find_source(Path(folder), AS_IT_IS)[1], size, wanted)
                     return wanted
                 except Refusal as failure:
                     failures.append(f"  {failure}\n")

@@ -14,16 +14,20 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from cnnvit import places
-from cnnvit.data.cache import AS_PUBLISHED, CONTENTS, cached_folder, look_into, prepare
+from cnnvit.data.cache import AS_PUBLISHED, CONTENTS, cached_folder, prepare
 from cnnvit.data.sources.source import UNSPLIT
-from cnnvit.data.split import divide
+from cnnvit.data.split import divide, divide_groups
 from cnnvit.errors import Refusal, counted, nearest
 from cnnvit.metrics import Array
 from cnnvit.study.arguments import checked
 from cnnvit.study.datasets import NAMES, PUBLISHED, DataName
 from cnnvit.study.recipe import Recipe
+from cnnvit.study.schema import Reading
+from cnnvit.study.values import Text
 
 TEST_FRACTION = 0.2  # of a data set that brings no splits
+FEWEST_SCORED = 5  # test images: with fewer, one mistake moves a recall by over 20 points
+MOST_NAMED = 8
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,6 +39,7 @@ class Split:
     rows: Array
     labels: Array
     names: Sequence[str] = ()  # of all the file's rows, where the source has any
+    owners: Array | None = None  # likewise, a number for each group, where a column was named
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -54,6 +59,11 @@ class Split:
     def paths(self) -> list[str]:
         """Each image's file, or its name in an archive."""
         return [self.names[r] if self.names else f"{self.file.stem} image {r}" for r in self.rows]
+
+    @property
+    def groups(self) -> Array | None:
+        """A number for each image that it shares with its group; None if no group was named."""
+        return None if self.owners is None else self.owners[self.rows]
 
     def __repr__(self) -> str:
         return f"{counted(len(self), 'image')} of {self.size} pixels: .images, .labels, .paths"
@@ -83,6 +93,26 @@ class Dataset:
         }
         return pd.DataFrame(counts, self.classes)
 
+    @property
+    def small_classes(self) -> list[str]:
+        counts = self.counts
+        small = (counts["test"] < FEWEST_SCORED) | (counts == 0).any(axis=1)
+        return list(counts.index[small & counts.any(axis=1)])
+
+    def warnings(self, name: DataName) -> list[str]:
+        """What to know before training on it."""
+        told = [*name.notes, *name.doubts]
+        if name.leaks:
+            leaks = counted(len(name.leaks), "picture")
+            told.append(f"{leaks} in two splits will flatter the scores. `cnnvit data` names them.")
+        if small := self.small_classes:
+            more = f" and {len(small) - MOST_NAMED:,} more" * (len(small) > MOST_NAMED)
+            told.append(
+                f"Too small to score, with under {FEWEST_SCORED} test images or none in a split: "
+                f"{', '.join(small[:MOST_NAMED])}{more}. Add images, or use --exclude."
+            )
+        return told
+
     def __repr__(self) -> str:
         counts = ", ".join(f"{len(split):,} {name}" for name, split in self.splits.items())
         title = self.name.name if self.name else "Data"
@@ -103,26 +133,37 @@ class Dataset:
 
 
 @checked
-def load_data(data: str | Path, recipe: Recipe, *, skip_broken: bool = False) -> Dataset:
+def load_data(
+    data: str | Path,
+    recipe: Recipe,
+    *,
+    image: Text | None = None,
+    label: Text | None = None,
+    group: Text | None = None,
+    exclude: Text | list[Text] | tuple[Text, ...] = (),
+    skip_broken: bool = False,
+) -> Dataset:
     """A built-in data set or your own images, at the recipe's size and split as a study would.
+
+    `image`, `label` and `group` name columns of a table of labels, and `exclude` drops labels.
 
     >>> data = cnnvit.load_data("digits", cnnvit.load_study("demo").recipe)
     >>> data.classes[:3], data["test"].images.shape
     (['0', '1', '2'], (359, 16, 16, 3))
     """
-    name = prepare(str(data), recipe.image_size, skip_broken)
+    keys: dict[str, Any] = {"image": image, "label": label, "group": group, "exclude": exclude}
+    name = prepare(str(data), recipe.image_size, Reading(**keys, skip_broken=skip_broken))
     found = open_dataset(name.digest, recipe)
     found = replace(found, name=name, classes=list(name.class_names or found.classes))
     if str(data) in NAMES:
         return found
-    _, contents = look_into(path := places.in_project(data), recipe.image_size)
+    path = places.in_project(data)
     for key, split in found.splits.items():
-        names = contents.names[split.file.stem]
-        in_folder = (path / names[0]).is_file()
-        found.splits[key] = replace(split, names=[str(path / n) if in_folder else n for n in names])
-    if name.leaks:
-        leaks = counted(len(name.leaks), "picture")
-        print(f"{leaks} in two splits will flatter the scores. `cnnvit data` names them.")
+        for folder in (f for f in (path, *path.parents[:2]) if (f / split.paths[0]).is_file()):
+            found.splits[key] = replace(split, names=[str(folder / n) for n in split.names])
+            break
+    for line in found.warnings(name):
+        print(line)
     return found
 
 
@@ -135,20 +176,25 @@ def open_dataset(digest: str, recipe: Recipe) -> Dataset:
     try:
         contents = json.loads((folder / CONTENTS).read_bytes())
         plain = digest in PUBLISHED or (folder / AS_PUBLISHED).exists()
-        splits, related = _split(folder, recipe, plain)
+        splits, related = _split(folder, recipe, plain, contents.get("names", {}))
     except (OSError, KeyError, ValueError, BadZipFile) as error:
         raise Refusal(f"The cache at {folder} is damaged ({error}). Delete it.") from None
     if small := [name for name, split in splits.items() if len(split) < 2]:
         raise Refusal(
             f"There are too few different images to make a {small[0]} set. A class needs at least "
-            "three that are not near-copies of each other."
+            "three that are not near-copies of each other, or of one group."
         )
     return Dataset(contents["classes"], contents["groups"], splits, related)
 
 
-def _split(folder: Path, recipe: Recipe, plain: bool) -> tuple[dict[str, Split], bool]:
+def _split(
+    folder: Path, recipe: Recipe, plain: bool, names: dict[str, list[str]]
+) -> tuple[dict[str, Split], bool]:
     """Whichever splits the source lacks are made here. Also tells whether copies played a part."""
-    parts = {f.stem: _open_part(f, recipe.image_size) for f in folder.glob("*.npz")}
+    parts = {
+        f.stem: _open_part(f, recipe.image_size, names.get(f.stem, ()))
+        for f in folder.glob("*.npz")
+    }
     if "validation" in parts:
         return {name: parts[name] for name in ("train", "validation", "test")}, False
     name, seed = UNSPLIT if UNSPLIT in parts else "train", recipe.split_seed
@@ -158,14 +204,15 @@ def _split(folder: Path, recipe: Recipe, plain: bool) -> tuple[dict[str, Split],
         whole, hashes = parts[name], [row.tobytes() for row in index["hashes"]]
         families = np.arange(len(whole)) if plain else index["families"]
         related = not plain and bool(index["related"])
-    sides = divide(whole.labels, hashes, families, list(shares.values()), seed)
+    rule, families = (divide, families) if whole.owners is None else (divide_groups, whole.owners)
+    sides = rule(whole.labels, hashes, families, list(shares.values()), seed)
     parts |= {name: whole[sides == side] for side, name in enumerate(["train", *shares])}
     return {name: parts[name] for name in ("train", "validation", "test")}, related
 
 
-def _open_part(index_file: Path, size: int) -> Split:
+def _open_part(index_file: Path, size: int, names: Sequence[str]) -> Split:
     with np.load(index_file) as index:
-        labels = index["labels"]
+        labels, owners = index["labels"], index.get("owners")
     if (file := index_file.with_suffix(".u8")).stat().st_size != len(labels) * size * size * 3:
         raise ValueError(f"{file.name} has the wrong length")
-    return Split(file, size, np.arange(len(labels)), labels)
+    return Split(file, size, np.arange(len(labels)), labels, names, owners)

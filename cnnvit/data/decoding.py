@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from joblib import Parallel, cpu_count, delayed
 from tqdm import tqdm
 
@@ -30,7 +31,9 @@ class Contents(Frozen):
     digest: str
     classes: list[str]
     groups: list[str] | None
-    skipped: dict[str, int]
+    skipped: dict[str, list[str]]  # by reason
+    told: list[str]
+    doubts: list[str]
     broken: dict[str, str]  # each unreadable image, and why
     names: dict[str, list[str]]  # each of the source's own splits' images, in stored order
     copies: list[list[str]]  # each picture that is there more than once
@@ -43,6 +46,7 @@ class _Row(NamedTuple):
     pixel_hash: bytes
     place: int  # in the order of decoding
     name: str
+    owner: str
 
 
 def decode_source(source: Source, size: int, folder: Path) -> Contents:
@@ -61,17 +65,25 @@ def decode_source(source: Source, size: int, folder: Path) -> Contents:
     hashes = np.frombuffer(b"".join(row.pixel_hash for row in rows), np.uint8).reshape(-1, 32)
     splits = np.repeat(range(len(parts)), list(map(len, parts.values())))
     found, names = kin.find(sketches, hashes, labels), [row.name for row in rows]
+    owners = {}
+    if any(part.owners for part in source.parts.values()):
+        # Numbered as they come, so that their names play no part. An empty cell is no group.
+        numbers = pd.factorize(pd.Series([row.owner or n for n, row in enumerate(rows)]))[0]
+        whole.update(b"groups:" + numbers.astype("<i8").tobytes())
+        owners = {"owners": kin.joined(numbers, found.copies)}
     for number, split in enumerate(parts):
         own = splits == number
         families = (found.alikes if split == UNSPLIT else found.copies)[own]
         related = len(set(families)) < len(families) or (split == UNSPLIT and found.any_alike)
-        index = folder / f"{split}.npz"
-        np.savez(index, labels=labels[own], hashes=hashes[own], families=families, related=related)
+        each = {k: v[own] for k, v in {"labels": labels, "hashes": hashes, **owners}.items()}
+        np.savez(folder / f"{split}.npz", families=families, related=related, **each)
     return Contents(
         digest=whole.hexdigest(),
         classes=source.classes,
         groups=source.groups,
-        skipped=source.skipped,
+        skipped={reason: each for reason, each in source.notes.skipped.items() if each},
+        told=source.notes.told,
+        doubts=source.notes.doubts,
         broken=broken,
         names={split: [row.name for row in own] for split, own in parts.items()},
         copies=_spanning(names, found.copies, np.arange(len(rows))),
@@ -109,12 +121,15 @@ def _decode_part(
     unsorted = stem.with_suffix(".unsorted")
     rows: list[_Row] = []
     with unsorted.open("w+b") as scratch, stem.with_suffix(".u8").open("wb") as file:
-        for image, label, name in zip(bar, part.labels.tolist(), part.names, strict=True):
+        owners = part.owners or [""] * len(part.names)
+        for image, label, name, owner in zip(
+            bar, part.labels.tolist(), part.names, owners, strict=True
+        ):
             if isinstance(image, str):
                 broken[name] = image
                 continue
             sketches[len(rows)] = image[2]
-            rows.append(_Row(label, image[0], len(rows), name))
+            rows.append(_Row(label, image[0], len(rows), name, owner))
             scratch.write(image[1].tobytes())
         rows.sort()
         for row in rows:

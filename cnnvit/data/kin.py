@@ -122,6 +122,13 @@ def _join(pairs: Array, count: int) -> Array:
     return connected_components(links, directed=False)[1]
 
 
+def joined(*numberings: Array) -> Array:
+    """Families in which images that share a number in any of these are together."""
+    firsts = [np.unique(n, return_index=True, return_inverse=True)[1:] for n in numberings]
+    pairs = [np.stack([first[own], np.arange(len(own))]) for first, own in firsts]
+    return _join(np.hstack(pairs), len(numberings[0]))
+
+
 def _holds(share: float, family: Array, labels: Array) -> Array:
     """Which images are in a family that holds more than this share of a class."""
     (number, label), sizes = np.unique([family, labels], axis=1, return_counts=True)

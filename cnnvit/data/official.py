@@ -5,9 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from cnnvit.data.pixels import resize
-from cnnvit.data.split import spread
 from cnnvit.errors import Refusal
-from cnnvit.metrics import Array
+from cnnvit.metrics import Array, spread
 from cnnvit.study.stages import OFFICIAL_FAMILIES, SEVERITIES
 
 

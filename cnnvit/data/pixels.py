@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 Array = NDArray[Any]
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
-# The last three cannot be read. They are listed so as to be reported, not passed over.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
     *(".avif", ".heic", ".heif"),
@@ -28,8 +27,16 @@ UPRIGHT = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRAN
 UPRIGHT |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 DEPTHS = (8, 10, 12, 14, 16, 20, 24, 32)
 WIDENED = (4, 16, 64, 256, 257)  # levels this far apart are 8 bits that were made deeper
-UNKNOWN = "empty, damaged, or in a format such as HEIC that needs converting to JPEG"
-UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+UNKNOWN = "empty, damaged, or in a format that needs converting to JPEG"
+HEIC = re.compile(rb"(?s).{4}ftyp(?!avi)(?!mif1.{4,24}avif)")
+UNREADABLE = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    RuntimeError,
+    Image.DecompressionBombError,
+)
 warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # of odd EXIF, in no named file
 
 
@@ -50,6 +57,12 @@ def decode(file: IO[bytes] | Path, reading: int = READING) -> Array:
 
 def _open(data: bytes) -> tuple[Image.Image, Any]:
     """The image and its orientation. Odd EXIF can stop Pillow, so a second try hides it."""
+    if HEIC.match(data):
+        try:
+            from pillow_heif import open_heif
+        except ImportError:  # beside an export
+            raise ValueError("HEIC needs: pip install pillow-heif") from None
+        return open_heif(BytesIO(data)).to_pillow(), None  # which is upright already
     try:
         image = Image.open(BytesIO(data), formats=FORMATS)
     except UnidentifiedImageError:

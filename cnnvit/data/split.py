@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.sparse import coo_array
 
 from cnnvit.data.kin import FEW
 from cnnvit.metrics import Array
@@ -51,7 +52,23 @@ def divide(
     return sides[family]
 
 
-def spread(total: int, count: int | None) -> Array:
-    """`count` evenly spaced indices. Images are stored by class, so these are stratified."""
-    count = total if count is None else min(count, total)
-    return (2 * np.arange(count) + 1) * total // (2 * count)
+def divide_groups(
+    labels: Array, hashes: Sequence[bytes], groups: Array, shares: Sequence[float], seed: int
+) -> Array:
+    """As `divide`, for groups that may hold several classes, such as a patient's photos.
+
+    From the rarest class on, each group goes to the side that lacks most of that class.
+    """
+    _, first, group = np.unique(groups, return_index=True, return_inverse=True)
+    counts = coo_array((np.ones(len(labels)), (group, labels))).tocsr()
+    order = np.argsort(_keys([hashes[image] for image in first], seed), kind="stable")
+    totals, sides = np.bincount(labels), np.full(len(first), -1)
+    wanted = np.outer([1 - sum(shares), *shares], totals)
+    held = np.zeros_like(wanted)
+    for label in np.argsort(totals, kind="stable"):
+        for own in order[np.isin(order, group[labels == label]) & (sides[order] < 0)]:
+            # Training gets a class first, and then each other side, before shares count.
+            empty = np.flatnonzero(held[:, label] == 0)
+            sides[own] = empty[0] if len(empty) else (wanted - held)[:, label].argmax()
+            held[sides[own]] += counts[[own]].toarray()[0]
+    return sides[group]

@@ -11,13 +11,12 @@ from torch import Tensor, nn
 from cnnvit import stopwatch
 from cnnvit.data.dataset import Dataset, is_cached, open_dataset
 from cnnvit.data.pixels import normalised, resize
-from cnnvit.data.split import spread
 from cnnvit.deploy import script
 from cnnvit.deploy.convert import METHODS, Unconvertible, to_int8, to_onnx
 from cnnvit.evaluation.scorer import Scorer, load_model, open_own_split
 from cnnvit.evaluation.stages import evaluate
 from cnnvit.lock import locked
-from cnnvit.metrics import Array
+from cnnvit.metrics import Array, spread
 from cnnvit.records.files import write_atomic
 from cnnvit.records.formats import ExportRecord, Trial
 from cnnvit.records.run import LOCK, WEIGHTS, Run

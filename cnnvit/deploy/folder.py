@@ -8,7 +8,6 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-from cnnvit import metrics
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.evidence import Evidence, Record
 from cnnvit.analysis.findings import Findings
@@ -99,9 +98,9 @@ def _on(every: list[Evidence], dataset: str | None) -> list[Evidence]:
 def _best_seed(evidence: Evidence, arch: str, seed: int | None) -> Job:
     if seed not in (None, *evidence.study.seeds):
         raise Refusal(f"The study has no seed {seed}. It has {list(evidence.study.seeds)}.")
-    weights = metrics.balancing(evidence.labels["validation", "clean"])
-    best = (evidence.scores(arch, split="validation") @ weights).round(9).argmax()
-    return evidence.records[arch][best if seed is None else evidence.study.seeds.index(seed)].job
+    return (
+        evidence.best_run(arch).job if seed is None else evidence.best_run(arch).job.with_seed(seed)
+    )
 
 
 def _make_files(study: Study, store: Store, jobs: list[Job], runtimes: tuple[str, ...]) -> Study:
@@ -169,6 +168,7 @@ def _about(evidence: Evidence, record: Record, runtime: str) -> str:
         "sha256": export.checksum,
         "preprocessing": steps,
         "temperature": record.temperatures[runtime],
+        "log_prior": done.log_prior or 0,
         "timing": evidence.study.evaluation.timing.model_dump(),
         "classes": evidence.data.classes,
     }

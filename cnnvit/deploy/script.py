@@ -1,6 +1,6 @@
 """Labels images with the exported model beside this file, or times the models beside it.
 
-It needs only: pip install onnxruntime numpy pillow
+It needs only: pip install onnxruntime numpy pillow   (and for HEIC photos, pillow-heif)
 """
 
 # This file is an export's predict.py. There, each of cnnvit's modules that it imports is written
@@ -85,7 +85,8 @@ def predict(folder: Path, paths: Sequence[Path], as_json: bool) -> int:
         # One at a time: under dynamic int8, an image's logits depend on the rest of its batch.
         (logits,) = model(normalised(pixels[None], steps["mean"], steps["std"])).astype(float)
         label = about["classes"][logits.argmax()]
-        confidence = 1 / np.exp((logits - logits.max()) / about["temperature"]).sum()
+        odds = logits / about["temperature"] + about.get("log_prior", 0)
+        confidence = np.exp(odds[logits.argmax()] - np.logaddexp.reduce(odds))
         rows.append({"path": str(path), "label": label, "confidence": round(float(confidence), 6)})
         if not as_json:
             print(f"{label:{width}}  {confidence:10.3f}  {path}")

@@ -8,9 +8,8 @@ from pathlib import Path
 from cnnvit.data.corruptions import add_noise, corrupt, noise_field
 from cnnvit.data.dataset import Dataset, Split
 from cnnvit.data.official import check_official, read_official
-from cnnvit.data.split import spread
 from cnnvit.errors import Refusal, nearest
-from cnnvit.metrics import Array
+from cnnvit.metrics import Array, spread
 from cnnvit.study.schema import Study
 from cnnvit.study.stages import FAMILIES, SEVERITIES, Stage, family_condition, sigma_condition
 

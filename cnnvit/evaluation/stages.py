@@ -1,7 +1,8 @@
 """Does the evaluations that runs lack. A stage's images are made once, for all the runs."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -42,7 +43,7 @@ def evaluate(
         yield stage
 
 
-def fit_temperature(logits: Array, labels: Array) -> float:
+def fit_temperature(logits: Array, labels: Array, log_prior: Sequence[float] = ()) -> float:
     """The divisor of the logits with the least NLL: one bounded search, in float64.
 
     Without a single mistake the NLL falls for ever as the temperature does, so 1 is kept.
@@ -52,7 +53,8 @@ def fit_temperature(logits: Array, labels: Array) -> float:
     exact, rows = logits.astype(np.float64), np.arange(len(labels))
 
     def nll(log_temperature: float) -> float:
-        return float(-metrics.log_softmax(exact / np.exp(log_temperature))[rows, labels].mean())
+        scaled = exact / np.exp(log_temperature)
+        return float(-metrics.log_softmax(scaled, log_prior)[rows, labels].mean())
 
     low, high = np.log(TEMPERATURES)
     return float(np.exp(minimize_scalar(nll, bounds=(low, high), method="bounded").x))
@@ -82,13 +84,15 @@ def _evaluate_stage(stage: Stage, scorers: dict[Run, Scorer], dataset: Dataset) 
 
     for run, pieces in outputs.items():
         whole = {key: [*map(np.concatenate, zip(*v, strict=True))] for key, v in pieces.items()}
-        temperature = None
+        temperature, prior = None, run.completion().log_prior
         if stage.kind == "clean":
-            temperature = fit_temperature(*whole[stage.variant, "validation", "clean"])
+            temperature = fit_temperature(
+                *whole[stage.variant, "validation", "clean"], log_prior=prior
+            )
             for (_, split, condition), (logits, labels) in list(whole.items()):
                 scaled = logits.astype(np.float64) / temperature
                 whole[scaled_variant(stage.variant), split, condition] = [scaled, labels]
-        full = metrics.per_image if stage.variant == "base" else _answers
+        full = partial(metrics.per_image if stage.variant == "base" else _answers, log_prior=prior)
         columns = full if in_full else _correctness
         tables = [
             pd.DataFrame({"variant": v, "split": s, "condition": c, **columns(*arrays)})
@@ -100,9 +104,9 @@ def _evaluate_stage(stage: Stage, scorers: dict[Run, Scorer], dataset: Dataset) 
             run.write_stage(stage, pd.concat(tables or [none]), weights, temperature)
 
 
-def _answers(logits: Array, labels: Array) -> dict[str, Array]:
+def _answers(logits: Array, labels: Array, log_prior: Sequence[float]) -> dict[str, Array]:
     """Of an exported file, only what the selector reads is stored: it halves the record."""
-    every = metrics.per_image(logits, labels)
+    every = metrics.per_image(logits, labels, log_prior)
     kept = {name: every[name] for name in ("prediction", "confidence")}
     return _correctness(every["prediction"], labels) | kept
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from cnnvit import places
 from cnnvit.data.cache import lost_classes, prepare
@@ -19,7 +20,7 @@ from cnnvit.records.store import Store
 from cnnvit.records.verify import restart_notice, verify, without_weights
 from cnnvit.study.datasets import BUILT_IN, NAMES, DataName
 from cnnvit.study.identity import Job
-from cnnvit.study.load import load_study
+from cnnvit.study.load import load_study, with_flags
 from cnnvit.study.schema import Study
 from cnnvit.study.stages import all_stages
 
@@ -27,8 +28,10 @@ from cnnvit.study.stages import all_stages
 def find_datasets(study: Study, data: list[str]) -> dict[DataName, str]:
     """Each data set, and the name or path that it came from. Nothing is downloaded yet."""
     size = study.recipe.image_size
+    for source in set(data or study.data) & set(NAMES):
+        study.refuse_any(source)
     found = {
-        BUILT_IN.get(source) or prepare(source, size, study.skip_broken): source
+        BUILT_IN.get(source) or prepare(source, size, study): source
         for source in data or study.data
     }
     if len({dataset.name for dataset in found}) < len(data or study.data):
@@ -105,10 +108,14 @@ class Plan:
             own = [job for job in self.jobs if job.dataset == dataset]
             to_score = self.searching or self.lacking(own) or self.unscored(own)
             if to_score or any(job in to_train for job in own):
-                prepare(source, study.recipe.image_size, study.skip_broken)
-                test = open_dataset(dataset.digest, study.recipe).splits["test"]
+                prepare(source, study.recipe.image_size, study)
+                opened = open_dataset(dataset.digest, study.recipe)
+                for line in opened.warnings(dataset):
+                    print(line)
                 if study.evaluation.official_corruptions:
-                    check_official(Path(study.evaluation.official_corruptions), test.labels)
+                    check_official(
+                        Path(study.evaluation.official_corruptions), opened["test"].labels
+                    )
         self.store.bind(study, self.sources)
         print(self.describe())
 
@@ -120,11 +127,12 @@ def make_plan(
     retrain: bool,
     out: str | Path | None,
     publish: bool,
+    flags: dict[str, Any] | None = None,
 ) -> Plan:
     """Relative paths start at the project. A plan's are absolute, as other processes read them."""
     if out and publish:
         raise Refusal("publish writes the report to reports/STUDY/, so leave out `out`.")
-    study = load_study(study)
+    study = with_flags(load_study(study), flags or {})
     sources = find_datasets(study, [d if d in NAMES else str(places.in_project(d)) for d in data])
     if publish:
         from cnnvit.pipeline.publish import check_publishable
@@ -168,7 +176,9 @@ def follow_data(study: Study, store: Store) -> None:
         if then.name in NAMES or not Path(source).exists():
             continue
         try:
-            now = prepare(source, study.recipe.image_size, skip_broken=True)
+            now = prepare(
+                source, study.recipe.image_size, study.model_copy(update={"skip_broken": True})
+            )
         except Refusal:  # the records do without it
             continue
         changed = f"{source} has changed since {study.name} ran on it"

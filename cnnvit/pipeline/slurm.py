@@ -24,7 +24,7 @@ from cnnvit.pipeline.sharing import Slot
 from cnnvit.records.files import write_atomic
 from cnnvit.records.run import CHECKPOINT, WEIGHTS
 from cnnvit.records.timings import comparable_timings
-from cnnvit.study.load import load_study
+from cnnvit.study.load import load_study, with_flags
 
 WARNING_SECONDS = 30  # nothing is saved on the warning, so it only has to arrive
 MOST_IDLE_TURNS = 3
@@ -74,7 +74,7 @@ class Task:
 
     def _work(self) -> None:
         # The notebooks will read the study and its data as they are now.
-        study = load_study(self.plan.study.path)
+        study = with_flags(load_study(self.plan.study.path), self.plan.study.flags)
         sources = find_datasets(study, list(self.plan.sources.values()))
         plan = replace(self.plan, study=study, sources=sources)
         slot = Slot("cuda" if self.asked.gpus else "cpu", self.asked.cpus)

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field, JsonValue
+
 from cnnvit.errors import counted
 from cnnvit.study.datasets import DataName
 from cnnvit.study.fingerprint import digest
@@ -33,6 +35,7 @@ class Code(Frozen):
     recipe_probe: tuple[float, ...]
     model_probe: tuple[float, ...]  # empty for a model that differs even from itself
     split: str | None = None  # the digest of the split that it made
+    balanced: bool = False  # whether its loss made up for uneven classes
 
 
 class Attempt(Frozen):
@@ -64,6 +67,7 @@ class DataRecord(Frozen):
     split_digest: str
     broken: tuple[str, ...] = ()  # unreadable images that were left out
     reading: int = 1  # how image files became pixels: see `cnnvit.data.pixels`
+    owners: dict[str, tuple[int, ...]] = Field(default_factory=dict)  # held-out images' groups
 
 
 class Completion(Frozen):
@@ -80,6 +84,7 @@ class Completion(Frozen):
     attempts: tuple[Attempt, ...]
     normalisation: Normalisation | None = None  # the checkpoint's own, in place of the recipe's
     outputs: tuple[tuple[float, ...], ...] = ()  # of the kept weights: see `cnnvit.training.probes`
+    log_prior: tuple[float, ...] = ()  # added to a balanced model's logits to get probabilities
 
 
 class StageRecord(Frozen):
@@ -153,6 +158,7 @@ class DataBinding(Frozen):
     datasets: tuple[DataName, ...]
     sources: tuple[str, ...] = ()  # where each was read. A published binding holds no path
     self_normalising: bool = False  # before 0.4.0, every model was fed the recipe's pair
+    flags: dict[str, JsonValue] = Field(default_factory=dict)  # the keys that its command set
 
 
 class Submission(Frozen):

@@ -16,6 +16,7 @@ from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.records.verify import faults, verify
 from cnnvit.study.datasets import BUILT_IN, DataName
 from cnnvit.study.identity import Job, plan_jobs, plan_trials
+from cnnvit.study.load import load_study, with_flags
 from cnnvit.study.recipe import merit
 from cnnvit.study.schema import Study
 
@@ -92,6 +93,7 @@ class Store:
         known = _bound(self.study_folder(study) / BINDING, study) if keep_others else None
         if not (known and known.self_normalising and set(sources) <= set(known.datasets)):
             found: dict[str, Any] = {"datasets": tuple(sources), "sources": tuple(sources.values())}
+            found["flags"] = study.flags
             self.rebind(
                 study, DataBinding(declared=_declared(study), self_normalising=True, **found)
             )
@@ -182,6 +184,13 @@ class Store:
             return plan_jobs(study, datasets)
         winners = self._winners(study, self.trials(study, datasets))
         return [winner.with_seed(seed) for winner in winners for seed in study.seeds]
+
+
+def open_study(study: Study | str | Path, runs: str | Path | None) -> tuple[Study, Store]:
+    """A study as it last ran in this runs folder: with the flags of that command."""
+    study, store = load_study(study), Store(places.runs(runs))
+    binding = store.binding(study)
+    return with_flags(study, binding.flags if binding else {}), store
 
 
 def _record(study: Study, name: str) -> Run | None:

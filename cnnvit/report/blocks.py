@@ -68,6 +68,7 @@ class Table:
     formats: dict[str, str] = field(default_factory=dict)
     most_rows: int | None = None  # that are shown; the CSV file has them all
     dataset: str | None = None  # in a study of several
+    shown: bool = True  # or it is only a CSV file and a DataFrame
 
     @property
     def data(self) -> pd.DataFrame:
@@ -112,9 +113,13 @@ class Table:
     def save(self, folder: Path, stem: str) -> None:
         """The LaTeX needs the booktabs package."""
         (folder := folder / "tables").mkdir(parents=True, exist_ok=True)
+        write_csv(self.data, folder / f"{stem}.csv")
+        if self.name == "mistakes":  # people open it, so it lies beside the page
+            (folder / f"{stem}.csv").replace(folder.parent / f"{stem}.csv")
+        if not self.shown:
+            return
         cells = self._written(lambda text: text.translate(str.maketrans(LATEX))).style.hide()
         latex = cells.to_latex(hrules=True, column_format="".join(s[0] for s in self._sides))
-        write_csv(self.data, folder / f"{stem}.csv")
         (folder / f"{stem}.md").write_bytes(repr(self).encode())
         (folder / f"{stem}.tex").write_bytes(latex.encode())
 
@@ -167,11 +172,11 @@ class Section:
 
     def _ipython_display_(self) -> None:
         """What is printed here is for the notebook's reader, and stays off the page."""
-        if not self.blocks:
-            print("This does not apply to the study.")
         for block in self.blocks:
             if isinstance(block, Prose):
                 display(block)
+                continue
+            if isinstance(block, Table) and not block.shown:
                 continue
             on = f".on({block.dataset!r})" if block.dataset else ""
             ask = "tables[{!r}]" if isinstance(block, Table) else "figure({!r})"

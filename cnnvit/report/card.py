@@ -27,9 +27,9 @@ python predict.py IMAGE_OR_FOLDER...    # add --json for JSON
 
 `model.onnx` maps `images`, (batch, 3, {size}, {size}) float32, to `logits`. Turn an image upright,
 convert it to RGB, resize it bicubically to that square without cropping, divide by 255, subtract
-`mean` and divide by `std`. Confidence is the softmax of the logits over `temperature`. Those
-values and the class names are in `model.json`. For transparency and grey of over 8 bits, follow
-`decode` in `predict.py`."""
+`mean` and divide by `std`. The answer is the largest logit. Its confidence is from the softmax of
+`logits / temperature + log_prior`. Those values and the class names are in `model.json`. For
+transparency and grey of over 8 bits, follow `decode` in `predict.py`."""
 
 
 def model_card(evidence: Evidence, record: Record, runtime: str) -> str:

@@ -14,7 +14,7 @@ from cnnvit.analysis.collect import collect
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.robustness import by_class
 from cnnvit.errors import Refusal, nearest
-from cnnvit.records.store import Store
+from cnnvit.records.store import open_study
 from cnnvit.report.blocks import Block, Plot, Prose, Section, Table
 from cnnvit.report.sections import (
     accuracy,
@@ -23,6 +23,7 @@ from cnnvit.report.sections import (
     confidence,
     deployment,
     gallery,
+    mistakes,
     overview,
     provenance,
     published,
@@ -32,7 +33,7 @@ from cnnvit.report.sections import (
 from cnnvit.report.style import Figure, looks
 from cnnvit.report.verdict import cautions, in_short, stated
 from cnnvit.study.arguments import checked
-from cnnvit.study.load import explain, load_study, merge
+from cnnvit.study.load import explain, merge
 from cnnvit.study.schema import Study, StudyFile
 from cnnvit.study.stages import all_stages
 
@@ -76,6 +77,7 @@ SECTIONS: dict[str, Maker] = {
     "accuracy": _each(accuracy.accuracy),
     "differences": _each(accuracy.differences),
     "classes": _each(accuracy.classes),
+    "confusion": _each(mistakes.confusion),
     "noise-sweep": _each(robustness.noise_sweep),
     "corruptions": _each(robustness.corruptions),
     "collapse": _each(robustness.collapse),
@@ -115,7 +117,7 @@ def load_report(
     >>> report.choice
     'cnn'
     """
-    evidence = collect(load_study(study), Store(places.runs(runs)))
+    evidence = collect(*open_study(study, runs))
     report = Report(list(map(Findings, evidence)), places.in_project(out) if out else None)
     return report if dataset is None else report.on(dataset)
 
@@ -158,6 +160,13 @@ class Report:
     def tables(self) -> "Tables":
         """DataFrames by name, as in tables/*.csv. Several data sets get a Data column."""
         return Tables(self)
+
+    @property
+    def mistakes(self) -> pd.DataFrame:
+        """The test images that the chosen run gets wrong, likeliest wrong labels first."""
+        if self.findings[1:]:
+            raise self._which("The list of mistakes", "mistakes")
+        return mistakes.mistakes_table(self.findings[0])
 
     @property
     def colours(self) -> dict[str, str]:

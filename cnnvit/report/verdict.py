@@ -41,6 +41,8 @@ def cautions(findings: Findings) -> Iterator[Prose]:
             "pair. Keep each picture's copies in one split, and run the study again.",
             "note",
         )
+    for doubt in evidence.dataset.doubts:
+        yield Prose(doubt, "note")
     if evidence.dataset.resplit:
         yield Prose(
             "The scores may be flattered: these runs were made before copies of a picture were all "

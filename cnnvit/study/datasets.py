@@ -13,6 +13,8 @@ class DataName(Frozen):
     class_names: tuple[str, ...] = ()  # empty for built-in data, whose records have them
     leaks: tuple[tuple[str, ...], ...] = ()  # copies of one picture across the data's own splits
     broken: tuple[str, ...] = ()  # unreadable images that were left out
+    notes: tuple[str, ...] = ()  # how it was read, and what was left out
+    doubts: tuple[str, ...] = ()  # what may spoil a study, with the remedy
     resplit: bool = False  # whether the study's stored runs held out other images than today's do
 
 

@@ -1,6 +1,6 @@
 """Reads a study file: finds it, merges what it extends, and validates it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
+from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent, Event
 
 from cnnvit import places
 from cnnvit.errors import Refusal, nearest
@@ -19,6 +20,7 @@ from cnnvit.study.schema import Selection, Study, StudyFile, self_normalised
 from cnnvit.study.values import is_file
 
 SUFFIXES = (".yaml", ".yml")
+MOST_BYTES, MOST_VALUES, MOST_DEPTH = 2**18, 100_000, 32
 
 
 @checked
@@ -61,19 +63,26 @@ def load_study(study: Study | str | Path, **keys: Any) -> Study:
         raise Refusal(str(error).replace(str(file), "load_study")) from None
 
 
+def with_flags(study: Study, flags: dict[str, Any]) -> Study:
+    """The same study, under the same name, with the keys that the command line set."""
+    return study if flags == study.flags else _load(study.path, flags)
+
+
 def _changed() -> Path:
     return places.cache() / "studies"
 
 
-def _load(path: Path) -> Study:
+def _load(path: Path, flags: Mapping[str, Any] = {}) -> Study:
     files: list[dict[str, Any]] = []
     keys = _read(path, (), files)
     _drop_published_rule(keys, files)
+    keys = merge(keys, dict(flags), ())
     try:
         valid = StudyFile.model_validate(keys)
     except ValidationError as error:
         raise Refusal(explain(error, f"{path}: ", StudyFile)) from None
-    return Study(path=path, self_normalised=self_normalised(valid, files), **dict(valid))
+    own = self_normalised(valid, files)
+    return Study(path=path, self_normalised=own, flags=dict(flags), **dict(valid))
 
 
 def _drop_published_rule(merged: dict[str, Any], files: list[dict[str, Any]]) -> None:
@@ -141,15 +150,20 @@ def _other_study(path: Path, key: str, name: object) -> Path:
     try:
         return _find(str(name), path.parent, places.roots(), skip=path)
     except Refusal as error:
-        raise Refusal(f"{path}: {key}: {error}") from None
+        is_self = str(name) in (path.stem, path.name, str(path)) or path.parent / str(name) == path
+        told = "the study names itself. Name another, such as demo." if is_self else error
+        raise Refusal(f"{path}: {key}: {told}") from None
 
 
 def _read(path: Path, children: tuple[Path, ...], files: list[dict[str, Any]]) -> dict[str, Any]:
     """The merged keys. Each file's own keys are added to `files`, the study's first."""
     if path in children:
         raise Refusal(f"{path}: extends: the studies extend each other in a circle.")
+    if path.stat().st_size > MOST_BYTES:
+        raise Refusal(f"{path} is no study file: those have at most {MOST_BYTES // 2**10} KiB.")
     try:
         # YAML 1.2, so 3e-4 is a number; given bytes, the parser honours a byte-order mark.
+        _check_size(path, YAML(typ="safe", pure=True).parse(path.read_bytes()))
         keys = YAML(typ="safe", pure=True).load(path.read_bytes())
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
@@ -178,6 +192,27 @@ def _read(path: Path, children: tuple[Path, ...], files: list[dict[str, Any]]) -
         return merge(parent, keys, ())
     except Refusal as error:
         raise Refusal(f"{path}: {error}") from None
+
+
+def _check_size(path: Path, events: Iterable[Event]) -> None:
+    """Before anything is built, since a few nested aliases stand for billions of values."""
+    values, sizes = 0, {}
+    inside: list[tuple[str | None, int]] = []  # each open list's or mapping's anchor, and its start
+    for event in events:
+        if isinstance(event, CollectionStartEvent):
+            inside.append((event.anchor, values))
+        elif isinstance(event, CollectionEndEvent):
+            anchor, start = inside.pop()
+            sizes[anchor] = values - start
+        elif isinstance(event, AliasEvent):
+            if event.anchor in dict(inside):
+                raise Refusal(f"{path}: the alias *{event.anchor} is inside itself. Write it out.")
+            values += sizes.get(event.anchor, 0)
+        if (values := values + 1) > MOST_VALUES or len(inside) > MOST_DEPTH:
+            raise Refusal(
+                f"{path} holds over {MOST_VALUES:,} values, counting what its aliases stand for, "
+                f"or is nested over {MOST_DEPTH} deep. Write its keys out plainly."
+            )
 
 
 def merge(parent: dict[str, Any], child: dict[str, Any], at: tuple[str, ...]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from cnnvit.errors import nearest
+from cnnvit.errors import Refusal, nearest
 from cnnvit.study.recipe import Recipe, Tuning
 from cnnvit.study.values import (
     DISTINCT,
@@ -200,7 +200,25 @@ class Publication(Frozen):
     claims: Annotated[tuple[Claim, ...], Field(min_length=1)]
 
 
-class StudyFile(Frozen):
+class Reading(Frozen):
+    """The keys that say how to read the data."""
+
+    image: Text | None = None
+    label: Text | None = None
+    group: Text | None = None
+    exclude: Annotated[tuple[Text, ...], ONE_OR_MORE] = ()
+    skip_broken: bool = False
+
+    @property
+    def columns(self) -> dict[str, str]:
+        return self.model_dump(include={"image", "label", "group"}, exclude_none=True)
+
+    def refuse_any(self, data: object) -> None:
+        for key in [*self.columns, *["exclude"] * bool(self.exclude)]:
+            raise Refusal(f"{data} is read as it was published, so leave out `{key}`.")
+
+
+class StudyFile(Reading):
     """What a study file may say, once its `extends` is merged in."""
 
     format: Literal[1] = 1
@@ -218,7 +236,6 @@ class StudyFile(Frozen):
     selection: Selection = Selection()
     baseline: Text | None = None
     published: Publication | None = None
-    skip_broken: bool = False
     publish_weights: bool = False
 
     @field_validator("search")
@@ -285,6 +302,7 @@ class StudyFile(Frozen):
 class Study(StudyFile):
     path: Path
     self_normalised: frozenset[str] = frozenset()  # archs fed their checkpoint's mean and deviation
+    flags: dict[str, JsonValue] = Field(default_factory=dict)  # keys that the command line set
 
     @property
     def name(self) -> str:

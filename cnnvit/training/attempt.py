@@ -13,6 +13,7 @@ from cnnvit import places
 from cnnvit.data.dataset import Dataset, open_dataset
 from cnnvit.data.pixels import READING
 from cnnvit.lock import locked
+from cnnvit.metrics import is_uneven, log_prior
 from cnnvit.models.budget import build_arch
 from cnnvit.models.cost import count_macs, count_params
 from cnnvit.models.pretrained import PAIR_KEY, read_weights, weights_digest
@@ -27,7 +28,7 @@ from cnnvit.training.checkpoint import load_checkpoint, restore, save_checkpoint
 from cnnvit.training.device import Machine
 from cnnvit.training.examples import examples
 from cnnvit.training.fast.layers import keep_freed_memory
-from cnnvit.training.loop import State, batch_sizes, fit, is_uneven, needs_refit, seed_epoch, start
+from cnnvit.training.loop import State, batch_sizes, fit, needs_refit, seed_epoch, start
 from cnnvit.training.probes import changes, describe_job, fed_recipe, outputs
 
 PROGRESS_SECONDS = 2.0
@@ -44,12 +45,13 @@ def train_run(
         keep_freed_memory()
         recipe, dataset = fed_recipe(job), open_dataset(job.dataset.digest, job.spec.recipe)
         count = len(dataset.splits["train"])
-        code = describe_job(job, count).model_copy(update={"split": dataset.split_digest})
+        prior = log_prior(dataset["train"].labels, job.dataset.classes)
+        terms = {"split": dataset.split_digest, "balanced": bool(prior)}
+        code = describe_job(job, count).model_copy(update=terms)
         seed_epoch(job.seed, 0)
         model = build_arch(job.study, job.arch, job.dataset.classes)
-        state = start(
-            model, recipe, machine, needs_refit(model, recipe, count, bool(job.spec.weights))
-        )
+        refits = needs_refit(model, recipe, count, bool(job.spec.weights))
+        state = start(model, recipe, machine, refits, log_prior=prior)
         if (run / files.CHECKPOINT).exists():
             saved = load_checkpoint(run / files.CHECKPOINT, job.spec.id)
             then = Code(**saved["code"])
@@ -108,6 +110,8 @@ def other_terms(dataset: Dataset, code: Code, split_digest: str | None = None) -
     digest = split_digest or code.split
     if digest != dataset.split_digest if digest else dataset.keeps_copies:
         return [OTHER_SPLIT]
+    if not code.balanced and is_uneven(dataset["train"].labels):
+        return ["its loss did not make up for uneven classes, so it may overlook the small ones"]
     if not code.split and is_uneven(dataset["validation"].labels):
         return ["its epoch was picked by plain top-1, which overlooks the small classes"]
     return []
@@ -148,6 +152,11 @@ def _complete(job: Job, run: Run, state: State, dataset: Dataset, steps: int) ->
         split_digest=dataset.split_digest,
         broken=job.dataset.broken,
         reading=READING,
+        owners={
+            name: tuple(groups.tolist())
+            for name in ("validation", "test")
+            if (groups := dataset[name].groups) is not None
+        },
     )
     attempts = run.attempts()
     completion = Completion(
@@ -162,5 +171,6 @@ def _complete(job: Job, run: Run, state: State, dataset: Dataset, steps: int) ->
         attempts=attempts,
         normalisation=pair if job.spec.self_normalised else None,
         outputs=outputs(kept, job.spec.recipe.image_size),
+        log_prior=state.log_prior,
     )
     write_sealed(run / files.COMPLETE, completion)

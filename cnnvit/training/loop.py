@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, randperm
 from torch.nn.functional import cross_entropy
 
 from cnnvit.data.augment import channel_statistics, crop_and_flip, draw_views, normalise
 from cnnvit.data.distort import distort, draw_distortions
 from cnnvit.errors import Refusal
-from cnnvit.metrics import Array, balanced_top1, balancing, macro_f1
+from cnnvit.metrics import balanced_top1, balancing, is_uneven, macro_f1
 from cnnvit.study.recipe import Recipe, best_epoch
 from cnnvit.training.batch_norm import REFIT_IMAGES, lags, refit, shuffled_batches
 from cnnvit.training.device import Machine, repeatable
@@ -31,7 +31,6 @@ from cnnvit.training.muon import Muon
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # logits and labels -> one number
 Augment = Callable[[Tensor], Tensor]  # (batch, 3, size, size) from 0 to 1, in and out
-UNEVEN = 1.5  # the largest class over the smallest
 VALIDATION_BATCHES = 4  # at once, where launches would otherwise cost more than the work
 
 
@@ -47,6 +46,7 @@ class State:
     refits: bool = False  # whether BatchNorm's statistics are measured anew before each validation
     loss: Loss | None = None  # in place of cross-entropy
     augment: Augment | None = None  # after the recipe's own
+    log_prior: tuple[float, ...] = ()  # of uneven classes; the losses see logits with this added
 
     @property
     def best_epoch(self) -> int:
@@ -69,6 +69,7 @@ def start(
     refits: bool = False,
     loss: Loss | None = None,
     augment: Augment | None = None,
+    log_prior: tuple[float, ...] = (),
 ) -> State:
     settings: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
     settings["fused"] = machine.device.type != "mps"
@@ -81,7 +82,9 @@ def start(
     else:
         optimiser = torch.optim.AdamW(model.parameters(), **settings)
     scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
-    return State(model, optimiser, scaler, refits=refits, loss=loss, augment=augment)
+    return State(
+        model, optimiser, scaler, refits=refits, loss=loss, augment=augment, log_prior=log_prior
+    )
 
 
 def batch_sizes(count: int, batch_size: int) -> list[int]:
@@ -104,11 +107,14 @@ def _updater(state: State, recipe: Recipe, machine: Machine) -> Step:
     model, optimiser, scaler = state.model, state.optimiser, state.scaler
     compiled = torch.compile(model, dynamic=False) if machine.compiled else model
     loss_of = state.loss or partial(cross_entropy, label_smoothing=recipe.label_smoothing)
+    prior = torch.tensor(state.log_prior or 0, dtype=machine.dtype, device=machine.device)
 
     def update(images: Tensor, labels: Tensor) -> Tensor:
         forward = compiled if len(images) == recipe.batch_size else model  # one compilation
         with machine.autocast():
-            loss = loss_of(forward(images), labels)
+            logits = forward(images)
+            # What the classes' frequencies explain is given, so the model need not learn it.
+            loss = loss_of(logits + prior if state.log_prior else logits, labels)
         scaler.scale(loss).backward()
         scaler.unscale_(optimiser)
         nn.utils.clip_grad_norm_(model.parameters(), recipe.clip_norm)
@@ -130,7 +136,7 @@ def _batches(
     """One epoch's augmented batches. All is drawn at its start, on the CPU."""
     (images, labels), device = train, machine.device
     count, statistics = len(labels), channel_statistics(recipe, device, machine.dtype)
-    drawn = [torch.randperm(count), draw_views(count, recipe)]
+    drawn = [randperm(count), draw_views(count, recipe)]
     drawn.append(draw_distortions(count, recipe).to(machine.dtype))
     parts = [each.to(device).split(batch_sizes(count, recipe.batch_size)) for each in drawn]
     for step, (rows, view, distortion) in enumerate(zip(*parts, strict=True), first_step):
@@ -145,12 +151,6 @@ def _batches(
 def _set_rate(optimiser: torch.optim.Optimizer, lr: float) -> None:
     for group in optimiser.param_groups:
         group["lr"] = group["lr"].fill_(lr) if torch.is_tensor(group["lr"]) else lr
-
-
-def is_uneven(labels: Array) -> bool:
-    """Whether top-1 would favour an epoch that ignores the small classes."""
-    counts = np.unique(labels, return_counts=True)[1]
-    return bool(counts.max() > max(UNEVEN * counts.min(), counts.min() + 1))
 
 
 def _merits(logits: Tensor, labels: Tensor, recipe: Recipe) -> dict[str, float]:
@@ -211,7 +211,8 @@ def fit(
                 )
             at_once = recipe.batch_size * (VALIDATION_BATCHES if replay else 1)
             logits = predict(model, validation[0], recipe, machine, at_once)
-            val_loss = cross_entropy(logits, validation[1]).item()
+            adjusted = logits + logits.new_tensor(state.log_prior or 0)
+            val_loss = cross_entropy(adjusted, validation[1]).item()
             if not math.isfinite(train_loss + val_loss):
                 raise Refusal(
                     f"The loss stopped being a number in epoch {epoch}, so the run is not "

@@ -6,9 +6,12 @@ from functools import partial
 import numpy as np
 
 from cnnvit.analysis.findings import Findings
+from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 from cnnvit.report.blocks import Block, Plot, Prose
-from cnnvit.report.style import Figure, panels, short
+from cnnvit.report.figures.pictures import captioned
+from cnnvit.report.sections.mistakes import held_images, is_own, mistakes
+from cnnvit.report.style import short
 from cnnvit.report.words import CONDITIONS
 
 COUNT = 8
@@ -16,17 +19,13 @@ COUNT = 8
 
 def failures(findings: Findings) -> Iterator[Block]:
     """For the two models with the best clean accuracy, from each one's first seed."""
-    # No other part of a report reads images, or should wait for what does.
-    from cnnvit.data.corruptions import add_noise
-    from cnnvit.data.dataset import is_cached, open_dataset
+    from cnnvit.data.corruptions import add_noise  # only this section waits for the data's code
 
-    evidence, study, dataset = findings.evidence, findings.evidence.study, findings.evidence.dataset
-    if not is_cached(dataset.digest, study.recipe):
-        yield Prose(f"The images of {dataset.name} are not on this machine, so none is shown.")
-        return
-    today = open_dataset(dataset.digest, study.recipe)
-    if today.split_digest != evidence.data.split_digest:
-        yield Prose("These runs held out other images than today's split does, so none is shown.")
+    evidence, study = findings.evidence, findings.evidence.study
+    try:
+        images = held_images(evidence)
+    except Refusal as absent:
+        yield Prose(str(absent))
         return
     archs = sorted(evidence.archs, key=lambda arch: -evidence.scores(arch).mean())[:2]
     runs = {
@@ -49,11 +48,15 @@ def failures(findings: Findings) -> Iterator[Block]:
         if len(rows):
             titles = [short(evidence.data.classes[label]) for label in labels[rows]]
             caption = f"{about} Seed {study.seeds[0]}; answers are clean | noisy."
-            clean = today["test"][rows].images
+            clean = images[rows].images
+            gap = np.ones((len(rows), clean.shape[1], max(1, clean.shape[1] // 16), 3))
             noisy = add_noise(clean, study.evaluation.noise_sigma)
-            yield Plot(name, caption, partial(picture_pairs, clean / 255, noisy, titles, notes))
+            pairs = np.concatenate([clean / 255, gap, noisy], axis=2)
+            yield Plot(name, caption, partial(captioned, pairs, titles, notes, COUNT // 2))
 
-    for place, arch in enumerate(archs, 1):
+    if is_own(evidence):
+        yield from mistakes(findings)
+    for place, arch in enumerate([] if is_own(evidence) else archs, 1):
         own = runs[arch, "clean"]
         about = f"{evidence.label(arch)}'s most confident mistakes on clean images."
         yield from plot(f"gallery-confident-{place}", about, ~own["correct"], own["confidence"])
@@ -66,18 +69,3 @@ def failures(findings: Findings) -> Iterator[Block]:
             )
             among = first["correct"] & ~second["correct"]
             yield from plot(f"gallery-{condition}-{place}", about, among, second["confidence"])
-
-
-def picture_pairs(clean: Array, noisy: Array, titles: list[str], notes: list[str]) -> Figure:
-    """Each image (0-1) beside its noisy twin, with its class above and the answers below."""
-    figure, axes = panels(max(len(titles), COUNT // 2), 1.45, COUNT // 2)
-    for axis, left, right, title, note in zip(axes, clean, noisy, titles, notes, strict=False):
-        gap = np.ones((len(left), max(1, len(left) // 16), 3))
-        axis.imshow(np.hstack([left, gap, right]), interpolation="nearest")
-        axis.set(xticks=[], yticks=[])
-        axis.set_title(title, size=8.5)
-        axis.set_xlabel(note, size=7)
-        axis.spines[:].set_visible(False)
-    for unused in axes[len(titles) :]:
-        unused.set_visible(False)
-    return figure

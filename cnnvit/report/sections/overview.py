@@ -70,7 +70,7 @@ def pretraining(every: list[Findings]) -> Iterator[Block]:
         for arch, twin in twins.items():
             for k in (k for k in (1, 5) if k < evidence.dataset.classes):
                 ours, theirs = (evidence.scores(each, "rank") <= k for each in (arch, twin))
-                gain = difference_interval(ours, theirs)
+                gain = difference_interval(ours, theirs, evidence.groups())
                 row = {"Data": _title(evidence), "Model": study.labels[arch], "Measure": f"Top-{k}"}
                 means = {"Pretrained (%)": 100 * ours.mean(), "Scratch (%)": 100 * theirs.mean()}
                 rows.append(row | means | MEASURES["top1"].columns(gain, "Gain"))

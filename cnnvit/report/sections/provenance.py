@@ -24,6 +24,8 @@ def provenance(findings: Findings) -> Iterator[Block]:
     )
     counts = pd.DataFrame(data.counts.items(), columns=["Split", "Images"])
     yield Table("images", "The same for every model and seed.", counts, formats={"Images": ","})
+    if evidence.dataset.notes:
+        yield Prose(" ".join(evidence.dataset.notes))
     if data.broken:
         yield Prose(f"Left out, as unreadable: {listing(data.broken)}.", "note")
     if pairs := [(first, copy) for first, *copies in evidence.dataset.leaks for copy in copies]:
@@ -46,6 +48,11 @@ def provenance(findings: Findings) -> Iterator[Block]:
                 + _fed(records[0])
                 * (arch in evidence.study.self_normalised)
             )
+    if any(run.completion.log_prior for run in evidence.all_records):
+        yield Prose(
+            "The classes are uneven, so training made up for that, and an answer is the class that "
+            "fits best when all count alike. Its confidence is for the classes' real frequencies."
+        )
     for note in evidence.notes:
         yield Prose(note, "note")
     for record in evidence.all_records:
@@ -89,7 +96,8 @@ def limits(findings: Findings) -> Iterator[Block]:
         f"not about their families. {differing}, such as normalisation, initial weights and "
         "dropout, and what the recipe fixes may suit one model better than another.",
         f"The intervals rest on {counted(len(study.seeds), 'seed')} and on one split of one data "
-        "set. They say nothing about other images.",
+        f"set{', with a group as their unit' * (evidence.groups() is not None)}. They say nothing "
+        "about other images.",
         "Added noise and corruptions are synthetic. Real cameras and scenes fail in other ways.",
         "The weights of the score are a matter of judgement, and yours may differ."
         if findings.is_weighted

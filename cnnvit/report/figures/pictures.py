@@ -1,0 +1,51 @@
+"""Figures of the images themselves."""
+
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
+
+from cnnvit.metrics import Array
+from cnnvit.report.style import WIDTH_INCHES, Figure, panels, theme
+
+LETTERS_A_ROW = 120  # that fit across a figure
+
+
+def captioned(
+    images: Sequence[Array] | Array,
+    titles: Iterable[object] = (),
+    notes: Iterable[str] = (),
+    columns: int = 6,
+) -> Figure:
+    """Images of (size, size, 3), uint8 or 0-1, with a title above each and a note below."""
+    titles, notes, letters = list(titles)[: len(images)], list(notes), LETTERS_A_ROW // columns
+    height = WIDTH_INCHES / columns * images[0].shape[0] / images[0].shape[1]
+    with theme():
+        figure, axes = panels(max(len(images), columns), height + 0.15 + 0.4 * any(notes), columns)
+        for axis, image, title, note in zip_longest(axes, images, titles, notes):
+            axis.set(xticks=[], yticks=[], frame_on=False)
+            if image is not None:
+                axis.imshow(image, interpolation="nearest" if len(image) < 64 else "auto")
+                axis.set_title(_fitted(title, letters), size=8)
+                axis.set_xlabel(_fitted(note, letters + letters // 6), size=7)
+    return figure
+
+
+def picture_rows(rows: Mapping[str, Sequence[Array] | Array], columns: int) -> Figure:
+    """A row of images beside each name."""
+    with theme():
+        figure, axes = panels(columns * len(rows), 0.85 * WIDTH_INCHES / columns, columns)
+        for row, (name, images) in enumerate(rows.items()):
+            own = axes[row * columns : (row + 1) * columns]
+            for axis, image in zip_longest(own, images):
+                axis.set(xticks=[], yticks=[], frame_on=False)
+                if image is not None:
+                    axis.imshow(image)
+            own[0].set_ylabel(_fitted(name, 16), rotation=0, ha="right", va="center")
+    return figure
+
+
+def _fitted(text: object, letters: int) -> str:
+    """Each line on at most two. Of a long one, such as a path, the end says most."""
+    most, lines = 2 * letters - 2, [] if text is None else str(text).split("\n")
+    ends = (line if len(line) <= most else f"…{line[1 - most :]}" for line in lines)
+    return "\n".join(textwrap.fill(end, letters, break_on_hyphens=False) for end in ends)
