@@ -9,9 +9,10 @@ import errno
 import socket
 import time
 from _thread import interrupt_main
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock, SoftFileLease, Timeout
 
@@ -19,6 +20,17 @@ from cnnvit.errors import Refusal, cannot_write
 
 WAIT_SECONDS = 5  # a process that was just killed takes a moment to let go
 LEASE_SECONDS = 60
+PAUSES = (0.01, 0.03, 0.1, 0.3, 0.6, 1.0)
+Result = TypeVar("Result")
+
+
+def patiently(action: Callable[..., Result], *arguments: Path) -> Result:
+    """Windows denies a rename while the file is being read, and a read while it is replaced."""
+    for pause in PAUSES:
+        with suppress(PermissionError):
+            return action(*arguments)
+        time.sleep(pause)
+    return action(*arguments)
 
 
 def _lease(path: Path) -> SoftFileLease:

@@ -9,6 +9,7 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from cnnvit.errors import Refusal, cannot_write
+from cnnvit.lock import patiently
 from cnnvit.records.formats import FORMAT
 from cnnvit.study.fingerprint import digest
 
@@ -29,7 +30,7 @@ def write_atomic(path: Path, content: bytes) -> str:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            patiently(partial.replace, path)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
@@ -54,7 +55,7 @@ def write_sealed(path: Path, record: BaseModel) -> str:
 
 def read_sealed(path: Path, kind: type[Model]) -> Model:
     try:
-        body = json.loads(path.read_bytes())
+        body = json.loads(patiently(path.read_bytes))
         intact = body.pop("seal") == digest(body)
     except FileNotFoundError:
         raise Refusal(f"{path} is missing.") from None
