@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shutil
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -17,6 +19,10 @@ from cnnvit.stopwatch import own_peak_mib
 
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+OTHER_BUILD = """install another build:
+    pip uninstall -y torch torchvision
+    pip install torch torchvision --index-url https://download.pytorch.org/whl/{}"""
+OLD_CUDA, NEW_CUDA = "cu126", "cu130"  # CUDA 13 dropped the cards before capability 7.5
 
 
 @dataclass(frozen=True)
@@ -57,15 +63,39 @@ def repeatable(wanted: bool) -> AbstractContextManager[Any]:
     return torch.backends.cudnn.flags(enabled=True, deterministic=True) if wanted else nullcontext()
 
 
+def _has_kernels(card: int) -> bool:
+    """Machine code serves later cards of its own generation, and PTX serves all later ones."""
+    major, minor = torch.cuda.get_device_capability(card)
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    return not built or any(  # a build for AMD's cards lists neither
+        (int(first), int(second)) <= (major, minor) and (kind == "compute" or int(first) == major)
+        for kind, first, second in built
+    )
+
+
 def devices() -> list[str]:
-    """The best kind of device here, each by name."""
-    if torch.cuda.is_available():
-        return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    """The best kind of device here, each by name. It says so if a card goes unused."""
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        cards = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+        if usable := [f"cuda:{card}" for card in cards if _has_kernels(card)]:
+            return usable
+    if cards:
+        build = OLD_CUDA if torch.cuda.get_device_capability(0) < (7, 5) else NEW_CUDA
+        raise Refusal(
+            f"PyTorch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(0)}. "
+            f"Set CUDA_VISIBLE_DEVICES=-1 to use the CPU, or {OTHER_BUILD.format(build)}"
+        )
+    if warned:
+        why = str(warned[0].message).partition(". ")[0]
+        print(f"The GPU is not used. {why}. Update the driver, or {OTHER_BUILD.format(OLD_CUDA)}")
+    elif not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
+        print(f"The GPU is not used, as PyTorch lacks CUDA; {OTHER_BUILD.format(NEW_CUDA)}")
     return ["mps" if torch.backends.mps.is_available() else "cpu"]
 
 
 def choose_machine(name: str = "auto") -> Machine:
-    name, known = name.lower(), devices()
+    name = name.lower()
+    known = ["cpu"] if name == "cpu" else devices()
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
         raise Refusal(f"device must be auto, cpu, mps, cuda or cuda:N, not {name!r}.")
     name = {"auto": known[0], "cuda": "cuda:0"}.get(name, name)
@@ -101,8 +131,9 @@ def cpu_has_bf16() -> bool:
 
 if __name__ == "__main__":
     # The pipeline never imports torch, so it asks this way: each device and its memory in GiB.
-    memory = {
-        name: torch.cuda.get_device_properties(name).total_memory / 2**30 if "cuda" in name else 0
-        for name in devices()
-    }
-    print(json.dumps(memory))
+    card = torch.cuda.get_device_properties
+    try:
+        memory = {n: card(n).total_memory / 2**30 if "cuda" in n else 0 for n in devices()}
+        print(json.dumps(memory))
+    except Refusal as refusal:
+        print(json.dumps(str(refusal)))
