@@ -38,4 +38,6 @@ def normalise(images: Tensor, statistics: Tensor) -> Tensor:
     pixels = images.to(statistics.dtype)
     if images.dtype == torch.uint8:
         pixels = pixels / 255
-    return ((pixels - mean) / std).permute(0, 3, 1, 2)
+    batch = ((pixels - mean) / std).permute(0, 3, 1, 2)
+    # Apple GPUs get BatchNorm's gradients wrong in that layout (pytorch/pytorch#175189).
+    return batch.contiguous() if batch.is_mps else batch

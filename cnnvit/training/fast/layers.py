@@ -135,9 +135,8 @@ def accelerated(model: nn.Module, machine: Machine) -> Iterator[None]:
 def place(model: nn.Module, machine: Machine) -> nn.Module:
     """Moves the model to the device, channels last where that is the faster layout."""
     model.to(machine.device, machine.dtype)
-    if machine.device.type != "mps":
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return model
+    layout = torch.contiguous_format if machine.device.type == "mps" else torch.channels_last
+    return model.to(memory_format=layout)  # type: ignore[call-overload]
 
 
 def keep_freed_memory() -> None:
