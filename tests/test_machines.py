@@ -1,0 +1,363 @@
+"""Other machines, simulated: Windows' files, odd cards, memory limits, bad networks, set-up."""
+
+import hashlib
+import importlib.util
+import io
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from helpers import ROOT, TINY, command
+from huggingface_hub import constants
+from test_data import parquet
+from torch import nn
+
+from cnnvit import lock
+from cnnvit.data.augment import normalise
+from cnnvit.data.sources import download
+from cnnvit.errors import Refusal
+from cnnvit.pipeline import sharing
+from cnnvit.records.files import read_sealed, write_atomic, write_sealed
+from cnnvit.records.formats import Progress
+from cnnvit.records.store import Store
+from cnnvit.study.datasets import BUILT_IN
+from cnnvit.study.load import load_study
+from cnnvit.training import device
+from cnnvit.training.fast.layers import place
+
+GIB = 2**30
+
+
+def deny(monkeypatch, method, times, name="progress.json"):
+    """As Windows does while another process has the file open."""
+    real, left = getattr(Path, method), iter(range(times))
+
+    def denied(path, *arguments):
+        if name in path.name and next(left, None) is not None:
+            raise PermissionError(13, "Access is denied")
+        return real(path, *arguments)
+
+    monkeypatch.setattr(Path, method, denied)
+    monkeypatch.setattr(lock, "PAUSES", (0,) * len(lock.PAUSES))
+
+
+@pytest.mark.parametrize("method", ["replace", "read_bytes"])
+def test_a_file_that_is_briefly_open_elsewhere_is_waited_for(tmp_path, monkeypatch, method):
+    deny(monkeypatch, method, 3)
+    progress = Progress(step=1, steps=2, seconds_per_step=1)
+    write_sealed(tmp_path / "progress.json", progress)
+    assert read_sealed(tmp_path / "progress.json", Progress) == progress
+
+
+def test_a_file_that_stays_open_is_kept_and_named(tmp_path, monkeypatch):
+    (path := tmp_path / "results.csv").write_bytes(b"old")
+    deny(monkeypatch, "replace", 100, path.name)
+    with pytest.raises(Refusal, match=r"results\.csv: Access is denied"):
+        write_atomic(path, b"new")
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+def cards(monkeypatch, capabilities, built="sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", capabilities.__getitem__)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Card")
+    monkeypatch.setattr(torch.cuda, "get_arch_list", built.split)
+
+
+@pytest.mark.parametrize(
+    ("capability", "built", "build"),
+    [
+        ((7, 0), "sm_75 sm_80 compute_120", "cu126"),
+        ((6, 0), "sm_75 sm_80", "cu126"),
+        ((12, 0), "sm_50 sm_90", "cu130"),
+    ],
+)
+def test_a_card_without_kernels_is_refused_with_its_build(monkeypatch, capability, built, build):
+    cards(monkeypatch, [capability], built)
+    with pytest.raises(Refusal, match=f"(?s)no kernels for the Card.*whl/{build}$"):
+        device.choose_machine()
+    assert device.choose_machine("cpu").device.type == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "built", "usable"),
+    [
+        ([(8, 9)], "sm_86", ["cuda:0"]),
+        ([(12, 1)], "sm_90a compute_90", ["cuda:0"]),
+        ([(9, 4)], "gfx90a gfx942", ["cuda:0"]),
+        ([(6, 1), (10, 0)], "sm_75 sm_100", ["cuda:1"]),
+    ],
+)
+def test_cards_with_kernels_are_used(monkeypatch, capabilities, built, usable):
+    cards(monkeypatch, capabilities, built)
+    assert device.devices() == usable
+
+
+def test_an_old_driver_is_named_before_the_cpu_is_used(monkeypatch, capsys):
+    def too_old():
+        told = "CUDA initialization: The NVIDIA driver on your system is too old (found version 1)"
+        warnings.warn(f"{told}. Please update it.", stacklevel=1)
+        return False
+
+    monkeypatch.setattr(torch.cuda, "is_available", too_old)
+    assert device.choose_machine().device.type != "cuda"
+    told = capsys.readouterr().out
+    assert "GPU is not used" in told and "too old" in told and "whl/cu126" in told
+
+
+@pytest.mark.parametrize("has_card", [True, False])
+def test_a_build_without_cuda_is_named_only_beside_a_card(monkeypatch, capsys, has_card):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setattr(device.shutil, "which", lambda _: has_card)
+    device.devices()
+    assert ("lacks CUDA" in capsys.readouterr().out) == has_card
+
+
+def test_the_driver_passes_on_what_torchs_process_says(monkeypatch, capsys):
+    said = iter(['The GPU is not used.\n{"cpu": 0}\n', '"No kernels.\\nInstall."\n'])
+    answer = lambda *_, **__: SimpleNamespace(returncode=0, stdout=next(said))  # noqa: E731
+    monkeypatch.setattr(subprocess, "run", answer)
+    assert sharing.find_devices() == {"cpu": 0}
+    assert capsys.readouterr().err == "The GPU is not used.\n"
+    with pytest.raises(Refusal, match=r"^No kernels\.\nInstall\.$"):
+        sharing.find_devices()
+
+
+def test_an_apple_gpu_gets_contiguous_images_and_weights(monkeypatch):
+    images, statistics = torch.rand(2, 4, 4, 3), torch.ones(2, 3)
+    elsewhere = normalise(images, statistics)
+    monkeypatch.setattr(torch.Tensor, "is_mps", True)
+    there = normalise(images, statistics)
+    assert there.is_contiguous() and not elsewhere.is_contiguous() and there.equal(elsewhere)
+
+    class Apple(str):
+        type = "mps"
+
+    model = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+    assert place(model, device.Machine(Apple("cpu"), "fp32")).weight.is_contiguous()
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    """64 GiB and 16 cores, with `tmp_path` as the root of the cgroups."""
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
+    monkeypatch.setattr(sharing, "cores", lambda: 16)
+    monkeypatch.setattr(sharing, "GROUPS", tmp_path)
+    monkeypatch.setattr(sharing, "PROCESS_GROUPS", tmp_path / "own")
+    for name in [name for name in os.environ if name.startswith("SLURM_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "expected"),
+    [
+        ("0::/", {"memory.max": 4 * GIB}, 4),
+        ("0::/", {"memory.max": "max"}, 64),
+        ("0::/job/step", {"job/memory.max": 8 * GIB, "job/step/memory.max": "max"}, 8),
+        ("5:cpu:/\n4:memory:/docker/abc\n0::/", {"memory/memory.limit_in_bytes": 4 * GIB}, 4),
+        ("4:memory:/a", {"memory/a/memory.limit_in_bytes": 2**63 - 4096}, 64),
+        ("4:memory:/a", {"memory/a/memory.limit_in_bytes": GIB}, 1),
+    ],
+)
+def test_jobs_fit_in_a_cgroup(host, tmp_path, own, files, expected):
+    for name, text in {"own": own, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert sharing.memory_gib() == expected
+    assert len(sharing.share(16, {"cpu": 0})) == {1: 1, 4: 2, 8: 4, 64: 16}[expected]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"MEM_PER_NODE": "8192"}, 8),
+        ({"MEM_PER_NODE": "0"}, 64),
+        ({"MEM_PER_CPU": "1024", "CPUS_ON_NODE": "6"}, 6),
+    ],
+)
+def test_slurms_allocation_is_a_limit(host, monkeypatch, given, expected):
+    for name, value in given.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert sharing.memory_gib() == expected
+
+
+def test_large_images_and_weights_make_for_fewer_jobs(host, tmp_path, monkeypatch):
+    def at_once(devices, study, **changes):
+        jobs = Store(tmp_path).jobs(load_study(study, **changes), [BUILT_IN["digits"]])
+        return len(sharing.share(16, devices, fitting=jobs))
+
+    assert (at_once({"cpu": 0}, "paper"), at_once({"cuda:0": 24}, "paper")) == (16, 6)
+    assert (at_once({"cpu": 0}, "transfer"), at_once({"cuda:0": 24}, "transfer")) == (4, 2)
+    (weights := tmp_path / "large.safetensors").write_bytes(bytes(2**20))
+    monkeypatch.setattr(sharing, "WEIGHT_COPIES", 6 * 2**10)  # as if the file had a GiB
+    assert at_once({"cpu": 0}, TINY, models={"cnn": {"weights": str(weights)}}) == 8
+
+
+def test_running_out_of_memory_says_what_to_lower():
+    with pytest.raises(RuntimeError) as refused:
+        torch.empty(2**60, dtype=torch.uint8)
+    for reason in (str(refused.value), "OutOfMemoryError: CUDA", "DeadKernelError: Kernel died"):
+        assert "--jobs (now 3)" in sharing.memory_advice(reason, 3)
+        assert "lower the recipe's batch_size" in sharing.memory_advice(reason, 1)
+    assert not sharing.memory_advice("ValueError: a typo", 3)
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Serves `files` by path, like the Hub. Its first `breaks` answers stop half way."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            if (whole := served.files.get(self.path)) is None:
+                return self.send_error(404)
+            asked = self.headers.get("Range", "bytes=0-") if served.resumes else "bytes=0-"
+            body = whole[(start := int(asked.removeprefix("bytes=").rstrip("-"))) :]
+            self.send_response(206 if start else 200)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("ETag", hashlib.sha256(whole).hexdigest())
+            self.send_header("X-Repo-Commit", "0" * 40)
+            self.end_headers()
+            if self.command == "GET":
+                served.starts.append(start)
+                breaks = len(served.starts) <= served.breaks
+                self.wfile.write(body[: len(body) // 2] if breaks else body)
+
+        do_GET = do_HEAD
+
+        def log_message(self, *_):
+            pass
+
+    def only_here(host, *rest, look_up=socket.getaddrinfo, **options):
+        if host != "127.0.0.1":
+            pytest.fail(f"{host} was asked")
+        return look_up(host, *rest, **options)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as served:
+        served.files, served.starts, served.breaks, served.resumes = {}, [], 0, True
+        served.address = f"http://127.0.0.1:{served.server_port}"
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("HF_ENDPOINT", served.address)
+        monkeypatch.setattr(socket, "getaddrinfo", only_here)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(download, "PAUSE_SECONDS", 0)
+        threading.Thread(target=served.serve_forever, args=(0.02,), daemon=True).start()
+        yield served
+        served.shutdown()
+
+
+@pytest.mark.parametrize(("resumes", "starts"), [(True, [0, 2**19, 3 * 2**18]), (False, [0] * 3)])
+def test_a_download_goes_on_after_a_break(server, tmp_path, resumes, starts):
+    body = server.files["/a.zip"] = os.urandom(2**20)
+    server.breaks, server.resumes = 2, resumes
+    download.fetch({f"{server.address}/a.zip": f"md5:{hashlib.md5(body).hexdigest()}"}, tmp_path)
+    assert (tmp_path / "a.zip").read_bytes() == body and server.starts == starts
+
+
+def test_a_download_that_always_breaks_ends(server, tmp_path):
+    server.files["/a.zip"], server.breaks, server.resumes = bytes(2**20), 100, False
+    with pytest.raises(Refusal, match="half of one"):
+        download.fetch({f"{server.address}/a.zip": None}, tmp_path)
+    assert len(server.starts) == download.TRIES and not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def cifar10_hub(server, tmp_path, monkeypatch):
+    folder = parquet(tmp_path / "served")
+    for name in download.HUB_FILES:
+        path = f"/datasets/uoft-cs/cifar10/resolve/main/plain_text/{name}"
+        server.files[path] = (folder / name).read_bytes()
+    hashes = tuple(hashlib.sha256(body).hexdigest() for body in server.files.values())
+    monkeypatch.setattr(download, "CIFAR10_SHA256", hashes)
+    return server
+
+
+def test_cifar10_comes_from_the_hub_once_unless_it_is_damaged(cifar10_hub, tmp_path):
+    copy = download.hub_cifar10(tmp_path)
+    assert download.hub_cifar10(tmp_path) == copy and len(cifar10_hub.starts) == 2
+    (copy / download.HUB_FILES[0]).write_bytes(b"damaged")
+    assert not download.is_hub_cifar10(copy)
+    assert download.is_hub_cifar10(download.hub_cifar10(tmp_path))
+
+
+@pytest.mark.parametrize("body", [None, b"other images"])
+def test_a_hub_that_fails_leaves_cifar10_to_its_authors(cifar10_hub, tmp_path, capsys, body):
+    cifar10_hub.files = dict.fromkeys(cifar10_hub.files, body)
+    assert download.hub_cifar10(tmp_path) is None
+    assert "its authors' host is asked" in capsys.readouterr().err
+    assert len(cifar10_hub.starts) == (2 if body else 0)
+
+
+@pytest.fixture
+def run_all(server, monkeypatch):
+    """The set-up script, with a local index and a pip that only notes what it is asked."""
+    spec = importlib.util.spec_from_file_location("run_all", ROOT / "run_all.py")
+    spec.loader.exec_module(script := importlib.util.module_from_spec(spec))
+    monkeypatch.delenv("CNNVIT_TORCH", raising=False)
+    script.BUILDS, script.asked, script.has = server.address, [], lambda *_: False
+    script.subprocess = SimpleNamespace(call=script.asked.append, check_call=script.asked.append)
+    script.sys = SimpleNamespace(platform="linux", stderr=io.StringIO(), executable="python")
+    script.shutil = SimpleNamespace(which=lambda _: None)
+    server.files |= {f"/{build}/torch/": b"" for build in ("cpu", "cu126", "cu130")}
+    return script
+
+
+@pytest.mark.parametrize(
+    ("system", "programs", "asked", "build"),
+    [
+        ("linux", [], "", "cpu"),
+        ("linux", ["nvidia-smi"], "", None),
+        ("linux", ["sbatch"], "", None),
+        ("linux", [], "default", None),
+        ("linux", ["nvidia-smi"], "cu126", "cu126"),
+        ("darwin", [], "", None),
+        ("win32", [], "", None),
+        ("win32", ["nvidia-smi"], "", "cu130"),
+    ],
+)
+def test_set_up_picks_torchs_build(run_all, monkeypatch, system, programs, asked, build):
+    monkeypatch.setenv("CNNVIT_TORCH", asked)
+    run_all.sys.platform, run_all.shutil.which = system, programs.__contains__
+    assert Path(run_all.set_up(testing=True)).is_relative_to(ROOT / ".venv")
+    venv, *first, last = run_all.asked
+    assert "venv" in venv and last[-2:] == ["--editable", f"{ROOT}[test]"]
+    expected = [[f"{run_all.BUILDS}/{build}", "torch", "torchvision"]] if build else []
+    assert [words[-3:] for words in first] == expected
+
+
+@pytest.mark.parametrize("fault", ["absent", "silent", "pip fails"])
+def test_set_up_soon_falls_back_on_the_default_build(run_all, server, fault):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        if fault == "silent":
+            run_all.BUILDS = f"http://127.0.0.1:{silent.getsockname()[1]}"
+            run_all.PATIENCE_SECONDS = 0.2
+        elif fault == "absent":
+            server.files.clear()
+        else:
+            run_all.subprocess.call = lambda _: 1
+        started = time.monotonic()
+        run_all.install("python", "here")
+    assert time.monotonic() - started < 10 and "default build" in run_all.sys.stderr.getvalue()
+    assert [words[-2:] for words in run_all.asked] == [["--editable", "here"]]
+
+
+def test_set_up_keeps_a_torch_that_is_there(run_all, server):
+    run_all.has = lambda _, *modules: modules in (("torch",), ("cnnvit",))
+    assert run_all.set_up(testing=True) == "python"
+    assert len(run_all.asked) == 1 and not server.starts
+
+
+def test_run_all_hands_over_its_words_and_the_exit_code(tmp_path):
+    code, told = command(sys.executable, ROOT / "run_all.py", "no such study", cwd=tmp_path)
+    assert code == 1 and "no such study" in told
