@@ -36,8 +36,8 @@ def calmly(kept: str) -> Iterator[None]:
 def cannot_write(path: Path, error: OSError) -> Refusal:
     return Refusal(
         f"Cannot write {path}: {error.strerror or error}. What was saved before is intact. Make "
-        "room or allow writing there, and run the same command again; or choose another folder "
-        "(--runs, --out or CNNVIT_CACHE)."
+        "room, allow writing there or close the program that has it open, and run the same command "
+        "again; or choose another folder (--runs, --out or CNNVIT_CACHE)."
     )
 
 

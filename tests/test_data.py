@@ -205,6 +205,7 @@ def test_cifar10s_layout_gives_the_same_images(tmp_path):
 
 
 def test_an_archive_is_downloaded_once_and_known_by_its_checksum(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "hub_cifar10", lambda _: None)
     served = cifar10(tmp_path / "served")
     url = f"{os.environ['HF_ENDPOINT']}/{served.name}"
     monkeypatch.setitem(ARCHIVES, "cifar10", (url, "0" * 32))

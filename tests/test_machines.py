@@ -17,13 +17,14 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from helpers import ROOT, TINY, command
+from helpers import ROOT, TINY, command, train
 from huggingface_hub import constants
 from test_data import parquet
 from torch import nn
 
 from cnnvit import lock
 from cnnvit.data.augment import normalise
+from cnnvit.data.cache import prepare
 from cnnvit.data.sources import download
 from cnnvit.errors import Refusal
 from cnnvit.pipeline import sharing
@@ -65,6 +66,14 @@ def test_a_file_that_stays_open_is_kept_and_named(tmp_path, monkeypatch):
     with pytest.raises(Refusal, match=r"results\.csv: Access is denied"):
         write_atomic(path, b"new")
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+def test_progress_never_ends_a_run(study, tmp_path, monkeypatch):
+    deny(monkeypatch, "replace", 10**6)
+    deny(monkeypatch, "read_bytes", 10**6)
+    job = (store := Store(tmp_path)).jobs(study, [prepare("digits", study.recipe.image_size)])[0]
+    run = train(job, store)
+    assert run.is_complete and run.progress() is None
 
 
 def cards(monkeypatch, capabilities, built="sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"):
@@ -289,6 +298,11 @@ def test_cifar10_comes_from_the_hub_once_unless_it_is_damaged(cifar10_hub, tmp_p
     (copy / download.HUB_FILES[0]).write_bytes(b"damaged")
     assert not download.is_hub_cifar10(copy)
     assert download.is_hub_cifar10(download.hub_cifar10(tmp_path))
+
+
+def test_the_hubs_copy_is_known_as_cifar10(cifar10_hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("CNNVIT_CACHE", str(tmp_path / "cache"))
+    assert prepare("cifar10", 32).name == "cifar10" and len(cifar10_hub.starts) == 2
 
 
 @pytest.mark.parametrize("body", [None, b"other images"])

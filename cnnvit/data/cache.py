@@ -20,7 +20,7 @@ from cnnvit.data.sources.forms import DIGITS, find_source
 from cnnvit.data.sources.source import LITTER, NOT_IMAGES, Source
 from cnnvit.data.sources.tables import TABLES
 from cnnvit.errors import Refusal, writing
-from cnnvit.lock import is_held, locked
+from cnnvit.lock import is_held, locked, patiently
 from cnnvit.study.datasets import ARCHIVES, BUILT_IN, NAMES, DataName, name_data
 from cnnvit.study.fingerprint import digest
 from cnnvit.study.schema import Reading
@@ -80,10 +80,13 @@ def locate(data: str) -> Path:
 
 
 def _archive(name: str) -> Path:
-    """The authors' file, downloaded unless it is in the cache."""
+    """The Hub's copy or the authors' file, downloaded unless it is in the cache."""
     (url, md5), folder = ARCHIVES[name], places.cache() / "archives"
     try:
         with _lock():
+            ask_hub = name == "cifar10" and not (folder / Path(url).name).exists()
+            if ask_hub and (copy := download.hub_cifar10(folder / name)):
+                return copy
             download.fetch({url: f"md5:{md5}"}, folder)
     except Refusal as failure:
         raise Refusal(
@@ -101,6 +104,8 @@ def name_of(path: Path, contents: Contents) -> DataName:
     for name, (url, md5) in ARCHIVES.items():
         if path.name == Path(url).name and path.is_file() and pooch.file_hash(path, "md5") == md5:
             own = own.model_copy(update={"name": name})
+    if download.is_hub_cifar10(path):
+        own = own.model_copy(update={"name": "cifar10"})
     if own.name in BUILT_IN:
         return own
     names = {"class_names": contents.classes, "leaks": contents.leaks, "broken": [*contents.broken]}
@@ -163,7 +168,7 @@ def _summary(contents: Contents) -> str:
 
 def _replace(path: Path, text: str) -> None:
     path.with_suffix(".partial").write_text(text)
-    path.with_suffix(".partial").replace(path)
+    patiently(path.with_suffix(".partial").replace, path)
 
 
 def _prepare_built_in(wanted: DataName, size: int) -> DataName:
@@ -193,5 +198,5 @@ def _store(read: Callable[[], Source], size: int, wanted: DataName | None = None
             raise Refusal(f"the images are not those of {wanted.name}")
         (staged / CONTENTS).write_text(_summary(contents))
         if not cached_folder(contents.digest, size).is_dir():
-            staged.rename(cached_folder(contents.digest, size))
+            patiently(staged.rename, cached_folder(contents.digest, size))
     return contents

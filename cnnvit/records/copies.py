@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from cnnvit.lock import locked
+from cnnvit.lock import locked, patiently
 from cnnvit.records.files import read_sealed, write_atomic, write_sealed
 from cnnvit.records.formats import StageRecord
 from cnnvit.records.run import CHECKPOINT, COMPLETE, LOCK, SPEC, WEIGHTS, Run
@@ -40,8 +40,8 @@ def copy_record(run: Run, to: Path, weights: bool) -> None:
             (staged / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(run.folder / name, staged / name)
         if to.exists():
-            to.rename(Path(scratch) / "old")
-        staged.rename(to)
+            patiently(to.rename, Path(scratch) / "old")
+        patiently(staged.rename, to)
 
 
 def copy_as(run: Run, to: Path, spec: RunSpec) -> None:
@@ -53,7 +53,7 @@ def copy_as(run: Run, to: Path, spec: RunSpec) -> None:
         checksums = done.checksums | {SPEC: write_sealed(copy / SPEC, spec)}
         changed = {"id": spec.id, "checksums": checksums}
         write_sealed(copy / COMPLETE, done.model_copy(update=changed))
-        copy.folder.rename(to)
+        patiently(copy.folder.rename, to)
 
 
 def top_up(copy: Run, record: Run, timings: bool) -> None:

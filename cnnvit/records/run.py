@@ -93,7 +93,7 @@ class Run:
 
     def progress(self) -> Progress | None:
         """Only a hint for people who wait, so a missing or damaged file is no error."""
-        with suppress(Refusal):
+        with suppress(Refusal, OSError):
             return read_sealed(self / PROGRESS, Progress)
         return None
 

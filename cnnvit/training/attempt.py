@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Generator
+from contextlib import suppress
 
 import pandas as pd
 import torch
@@ -12,6 +13,7 @@ from safetensors.torch import save
 from cnnvit import places
 from cnnvit.data.dataset import Dataset, open_dataset
 from cnnvit.data.pixels import READING
+from cnnvit.errors import Refusal
 from cnnvit.lock import locked
 from cnnvit.metrics import is_uneven, log_prior
 from cnnvit.models.budget import build_arch
@@ -97,7 +99,8 @@ def train_run(
                 reported = time.monotonic()
                 pace = (reported - started) / (step - first)
                 progress = Progress(step=step, steps=steps, seconds_per_step=pace)
-                write_sealed(run / files.PROGRESS, progress)
+                with suppress(Refusal):  # it is only a hint, and a reader may hold it
+                    write_sealed(run / files.PROGRESS, progress)
                 yield progress
         _complete(job, run, state, dataset, per_epoch * len(state.history))
 
