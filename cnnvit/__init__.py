@@ -14,6 +14,7 @@ _PUBLIC = {
     "cnnvit.api.fitting": ["evaluate", "fit"],
     "cnnvit.api.live": ["live_curves", "show_images"],
     "cnnvit.api.runs": ["load_run"],
+    "cnnvit.api.screen": ["measure_shelf", "screen_study"],
     "cnnvit.api.studies": ["evaluate_study", "export_study", "plan_run", "time_study"],
     "cnnvit.data.dataset": ["load_data"],
     "cnnvit.errors": ["Refusal"],
@@ -35,6 +36,7 @@ if TYPE_CHECKING:  # the same, as editors read it
     from cnnvit.api.fitting import evaluate as evaluate, fit as fit
     from cnnvit.api.live import live_curves as live_curves, show_images as show_images
     from cnnvit.api.runs import load_run as load_run
+    from cnnvit.api.screen import measure_shelf as measure_shelf, screen_study as screen_study
     from cnnvit.api.studies import (
         evaluate_study as evaluate_study,
         export_study as export_study,

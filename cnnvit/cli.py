@@ -85,6 +85,10 @@ Image = Annotated[str | None, _option("COLUMN", "of a table: the images' names")
 Label = Annotated[str | None, _option("COLUMN", "of a table: the labels")]
 Group = Annotated[str | None, _option("COLUMN", "of a table: whose photos stay in one split")]
 Exclude = Annotated[list[str] | None, _option("LABEL", "leave it out; repeat for several")]
+Quick = Annotated[bool, _flag("--quick", "stop a funnel, such as photos, after its screen")]
+Params = Annotated[int | None, _option("N", "a limit on the model, as in 5e6", parser=_cost)]
+FileMib = Annotated[float | None, _option("MIB", "a limit on its file")]
+Latency = Annotated[float | None, _option("MS", "a limit on one prediction here")]
 RETRAIN = "ignore published records, and train anew the runs whose code has changed"
 TIME = "a job's limit, as for sbatch, after which it is requeued; default: 4:00:00"
 TIMINGS = "add another machine's timings, from an export's predict.py"
@@ -118,6 +122,10 @@ def run(
     label: Label = None,
     group: Group = None,
     exclude: Exclude = None,
+    quick: Quick = False,
+    max_params: Params = None,
+    max_file_mib: FileMib = None,
+    max_latency_ms: Latency = None,
     runs: Runs = None,
     out: Out = None,
     publish: Publish = False,
@@ -134,7 +142,7 @@ def run(
     from cnnvit.pipeline.plan import make_plan
     from cnnvit.pipeline.run import run_here
 
-    flags = _given(image=image, label=label, group=group, exclude=exclude)
+    flags = _flags(image, label, group, exclude, quick, max_params, max_file_mib, max_latency_ms)
     asked = _given(partition=partition, minutes=minutes, gpus=gpus, cpus=cpus)
     if not slurm:
         if asked:
@@ -170,11 +178,24 @@ def report(
 
 
 @app.command()
-def status(study: StudyName, runs: Runs = None) -> None:
-    """Show where each run stands, and the time left."""
+def status(
+    study: StudyName,
+    data: Annotated[str | None, _option("PATH", "for a funnel's forecast", parser=_data)] = None,
+    image: Image = None,
+    label: Label = None,
+    group: Group = None,
+    exclude: Exclude = None,
+    quick: Quick = False,
+    max_params: Params = None,
+    max_file_mib: FileMib = None,
+    max_latency_ms: Latency = None,
+    runs: Runs = None,
+) -> None:
+    """Show where each run stands, and the time left. Before a funnel, what it would take."""
     from cnnvit.pipeline.status import print_status
 
-    print_status(*_open(study, runs))
+    flags = _flags(image, label, group, exclude, quick, max_params, max_file_mib, max_latency_ms)
+    print_status(*_open(study, runs), data, flags)
 
 
 @app.command()
@@ -256,6 +277,14 @@ def data(
 
 def _given(**values: Any) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
+
+
+def _flags(*values: Any) -> dict[str, Any]:
+    """The study keys that these flags of `run` and `status` set."""
+    image, label, group, exclude, quick, params, mib, milliseconds = values
+    keys = _given(image=image, label=label, group=group, exclude=exclude)
+    limits = _given(max_params=params, max_file_mib=mib, max_latency_ms=milliseconds)
+    return keys | _given(selection=limits or None, screen={"quick": True} if quick else None)
 
 
 def _check_one_place(out: str | None, publish: bool) -> None:

@@ -8,6 +8,10 @@ from difflib import get_close_matches
 from pathlib import Path
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+OFFLINE = (
+    "To work offline, run this study once on a machine that is online, and copy its folder "
+    "~/.cache/huggingface here. Or give each model 'weights: FILE' in a study file."
+)
 
 
 class Refusal(ValueError):
@@ -66,3 +70,10 @@ def counted(count: int, noun: str) -> str:
 
 def clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds:.0f} seconds"

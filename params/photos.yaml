@@ -1,24 +1,70 @@
-# Three small pretrained models on your own images: cnnvit run photos --data ./my-photos
-title: Small pretrained models on your photos
+# From your images to the right pretrained model: cnnvit run photos --data ./my-photos
+# The models are a shelf. Add any that timm or torchvision has, or remove one with `NAME: null`.
+title: Which pretrained model suits these photos?
 data: ../photos
-seeds: [1, 2, 3]
+screen: {finalists: 2}
+seeds: [1, 2, 3]   # the later ones run only while the choice is close
 models:
-  mobilenet: {model: "torchvision:mobilenet_v3_small", weights: IMAGENET1K_V1, label: MobileNetV3-Small}
-  efficientnet: {model: "torchvision:efficientnet_b0", weights: IMAGENET1K_V1, label: EfficientNet-B0}
-  resnet: {model: "torchvision:resnet18", weights: IMAGENET1K_V1, label: ResNet18}
-recipe:
-  epochs: 15
-  patience: 5
-  tie_break: macro_f1
+  mobilenet:
+    model: timm:mobilenetv3_small_100.lamb_in1k
+    label: MobileNetV3-Small
+    licence: Apache-2.0
+  mobilenet-v4:
+    model: timm:mobilenetv4_conv_small.e2400_r224_in1k
+    label: MobileNetV4-Small
+    licence: Apache-2.0
+  mobilenet-large:
+    model: timm:mobilenetv3_large_100.ra_in1k
+    label: MobileNetV3-Large
+    licence: Apache-2.0
+  efficientnet:
+    model: timm:efficientnet_b0.ra_in1k
+    label: EfficientNet-B0
+    licence: Apache-2.0
+  resnet:
+    model: timm:resnet18.tv_in1k
+    label: ResNet18
+    licence: BSD-3-Clause
+  resnet50:
+    model: timm:resnet50.a1_in1k
+    label: ResNet50
+    licence: Apache-2.0
+  vit-tiny:
+    model: timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k
+    label: ViT-Tiny
+    licence: Apache-2.0
+    recipe: {lr: 1e-4}
+  vit-small:
+    model: timm:vit_small_patch16_224.augreg_in21k_ft_in1k
+    label: ViT-Small
+    licence: Apache-2.0
+    recipe: {lr: 1e-4}
+  convnext:
+    model: timm:convnext_tiny.fb_in22k
+    label: ConvNeXt-Tiny
+    licence: Apache-2.0
+    recipe: {lr: 1e-4}
+  dinov2:
+    model: timm:vit_small_patch14_dinov2.lvd142m
+    label: DINOv2-Small
+    licence: Apache-2.0
+    recipe: {lr: 1.5e-5}
+recipe:   # of the fine-tuning. Each model is fed its checkpoint's own mean and deviation
+  epochs: 4
   batch_size: 32
-  lr: 3e-4
-  weight_decay: 1e-4
+  lr: 5e-4
+  warmup_fraction: 0.1
+  weight_decay: 0.01
   image_size: 160
   crop_padding: 0
-  resized_crop: {scale: [0.6, 1], ratio: [0.8, 1.25]}
+  resized_crop: {scale: [0.7, 1], ratio: [0.8, 1.25]}
   flip: true  # set it to false if a mirrored image is another class, as with text
-  jitter: {brightness: 0.15, contrast: 0.15, saturation: 0.15}
-  mean: [0.485, 0.456, 0.406]  # ImageNet's, which these weights expect
-  std: [0.229, 0.224, 0.225]
   validation_fraction: 0.2
-evaluation: {batch_size: 64, robustness_images: 200, adaptation_images: 256}
+evaluation:   # the least that a choice needs. `cnnvit export` makes and scores the ONNX file
+  batch_size: 32
+  noise_images: 60
+  robustness_images: 200
+  sweep: []
+  corruptions: false
+  adaptation_images: 0
+  exports: []

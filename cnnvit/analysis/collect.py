@@ -45,7 +45,10 @@ def collect(study: Study, store: Store) -> list[Evidence]:
             )
         notes = _notes(records)
         as_run = jobs[0].study
-        found.append(Evidence(as_run, dataset, by_arch, labels, timings, notes, trials, store))
+        screening = store.screening(study, dataset) if study.screen else None
+        found.append(
+            Evidence(as_run, dataset, by_arch, labels, timings, notes, trials, store, screening)
+        )
     if reasons:
         raise Refusal("\n- ".join([f"{study.name} cannot be reported:", *reasons]))
     return found

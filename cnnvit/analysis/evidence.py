@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from cnnvit.metrics import Array, balancing, majority_share, spread
-from cnnvit.records.formats import Attempt, Completion, DataRecord, ExportRecord
+from cnnvit.records.formats import Attempt, Completion, DataRecord, ExportRecord, Screening
 from cnnvit.records.store import Store
 from cnnvit.records.timings import Occasion, setting
 from cnnvit.study.datasets import DataName
@@ -38,7 +38,8 @@ class Trained:
         """By each epoch's end. The seconds count the optimiser and augmentation; FLOPs do not."""
         examples = self.completion.data.counts["train"] * self.history["epoch"]
         seconds = self.history["train_seconds"].cumsum()
-        tflops = FLOPS_A_MAC * (self.completion.macs / 1e12) * examples
+        flops = 2 if self.job.spec.head == "frozen" else FLOPS_A_MAC
+        tflops = flops * (self.completion.macs / 1e12) * examples
         return pd.DataFrame({"examples": examples, "tflops": tflops, "seconds": seconds})
 
 
@@ -59,6 +60,7 @@ class Evidence:
     notes: list[str]
     trials: dict[str, list[Trained]]  # by arch; empty without a search
     store: Store  # where they were found, and where a baseline's runs would be
+    screening: Screening | None = None  # of a funnel
 
     @property
     def archs(self) -> list[str]:

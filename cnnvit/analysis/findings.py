@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cnnvit import metrics
+from cnnvit.analysis import funnel
 from cnnvit.analysis.comparisons import Comparison, compare
 from cnnvit.analysis.evidence import Evidence
 from cnnvit.analysis.guessing import SPLITS, Answers, guessers, tries
@@ -26,7 +27,7 @@ from cnnvit.analysis.verdict import SAME_COST, Verdict, by_accuracy, by_score
 from cnnvit.metrics import Array
 from cnnvit.records.timings import noise
 from cnnvit.study.datasets import is_other_data
-from cnnvit.study.schema import EXPORTS, Selection
+from cnnvit.study.schema import EXPORTS, FROZEN, Selection
 from cnnvit.study.stages import scaled_variant
 
 MATCHED = 1.25  # the largest model over the smallest, up to which the published weights make sense
@@ -160,6 +161,9 @@ class Findings:
             timings = pd.DataFrame(map(timing_figures, evidence.timed.get(arch, [])))
             timings = timings.reindex(columns=list(TIMING_COLUMNS))
             fixed = fixed.join(timings.rename(columns={"p50_ms": "latency_ms"}))
+        elif evidence.screening and not evidence.study.is_timed:
+            cost = evidence.screening.models[evidence.study.on_shelf(arch)].cost.figures
+            fixed = fixed.assign(latency_ms=cost["latency_ms"], file_mib=cost["file_mib"])
         ones = np.ones_like(figures["ece"])
         return figures | {name: ones * fixed[[name]].to_numpy(float) for name in fixed}
 
@@ -210,6 +214,8 @@ class Findings:
         if self.is_weighted:
             scored = [c for c in self.comparisons if c.measure == "score"]
             return by_score(choice, scored, noisy="latency_ms" not in self.costs)
+        if self.evidence.screening:
+            return self._most_accurate
         # Where a tier has chosen by its score, only its choice goes on.
         tiers = [tier for tier in self.tiers.values() if tier.is_weighted]
         beaten = {a for tier in tiers for a in tier.evidence.archs if a != tier.verdict.arch}
@@ -222,6 +228,34 @@ class Findings:
         # Winning across the tiers does not settle a tie within one.
         within = [a for tier in tiers if tier.verdict.arch == found.arch for a in tier.verdict.tied]
         return replace(found, tied=list(dict.fromkeys([*found.tied, *within])))
+
+    @cached_property
+    def contenders(self) -> dict[str, Sample]:
+        """In a funnel, each model that went through the whole screen, and each fine-tuned one."""
+        evidence, screening = self.evidence, self.evidence.screening
+        assert screening
+        screened = [arch for arch, own in screening.models.items() if own.correct]
+        found = {arch + FROZEN: funnel.sample(screening, arch) for arch in screened}
+        for arch in evidence.archs:
+            if arch not in found or self._variant(arch) != "base":
+                held = evidence.scores(arch, split="validation", variant=self._variant(arch))
+                found[arch] = funnel.sample(screening, evidence.study.on_shelf(arch), held)
+        return found
+
+    @cached_property
+    def cheapest(self) -> Verdict:
+        """In a funnel, the cheapest of the finalists that tie with the most accurate."""
+        evidence, excluded = self.evidence, self.choice.excluded
+        samples = {arch: self.contenders[arch] for arch in evidence.archs if arch not in excluded}
+        costs = self.figures if not evidence.study.is_timed else self.costs
+        return by_accuracy(samples, costs, self.chance, excluded)
+
+    @property
+    def _most_accurate(self) -> Verdict:
+        """A funnel's limits have said what may be spent. In a draw the frozen one comes first."""
+        found = self.cheapest
+        best = found.comparisons[0].leader if found.comparisons else found.arch
+        return replace(found, arch=best, cheapest_in=[])
 
     def score_sample(self, arch: str, criteria: Collection[str]) -> Sample:
         """These parts of each run's score, each utility taken as a line through its mean."""

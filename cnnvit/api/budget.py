@@ -42,7 +42,7 @@ def check_budget(
     study, store = open_study(study, runs)
     datasets = _datasets(study, data, store)
     tables = [matched_costs(study, each.classes).assign(dataset=each.name) for each in datasets]
-    jobs = store.trials(study, datasets) or store.jobs(study, datasets)
+    jobs = [] if study.screen else store.trials(study, datasets) or store.jobs(study, datasets)
     waiting = [job for job in jobs if job.spec.weights and not store.find(job).is_complete]
     for job in {job.arch: job for job in waiting}.values():
         build_arch(study, job.arch, job.dataset.classes)

@@ -51,6 +51,7 @@ def plan_run(
     True
     """
     whole, store = open_study(study, runs)
+    whole = whole.finals([arch]) if whole.screen else whole
     recipe = whole.recipe.model_copy(update={"epochs": epochs or whole.recipe.epochs})
     study = whole.model_copy(update={"recipe": recipe})
     plan_job(study, arch, seed, BUILT_IN["digits"], trial)  # so a typo waits for no download
@@ -78,17 +79,20 @@ def plan_run(
     steps = len(batch_sizes(len(splits["train"]), job.spec.recipe.batch_size))
     if trial:
         told.append(f"Trial {trial} of {len(study.trials)}, which will meet no test image")
+    length = job.spec.recipe.epochs
     told += [
         f"{cost['params']:,.0f} parameters, {cost['macs']:,.0f} MACs",
         ", ".join(f"{len(split):,} {name}" for name, split in splits.items()) + " images",
-        f"{counted(recipe.epochs, 'epoch')} of {counted(steps, 'step')}: "
-        + counted(recipe.epochs * steps, "step"),
+        "Only its head is fitted."
+        if job.spec.head == "frozen"
+        else f"{counted(length, 'epoch')} of {counted(steps, 'step')}: "
+        + counted(length * steps, "step"),
     ]
     if recipe.patience:
         told.append(f"It stops after {counted(recipe.patience, 'epoch')} without a better one.")
     if recipe != whole.recipe:
-        length = counted(whole.recipe.epochs, "epoch")
-        told.append(f"{study.name} has {length}, so this run does not count towards it.")
+        full = counted(whole.recipe.epochs, "epoch")
+        told.append(f"{study.name} has {full}, so this run does not count towards it.")
     return Run(job, store.own(job), "\n".join(told))
 
 

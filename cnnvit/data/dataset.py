@@ -38,6 +38,7 @@ class Split:
     size: int
     rows: Array
     labels: Array
+    families: Array  # for all the file's rows, a number that an image shares with its kin
     names: Sequence[str] = ()  # of all the file's rows, where the source has any
     owners: Array | None = None  # likewise, a number for each group, where a column was named
 
@@ -213,6 +214,7 @@ def _split(
 def _open_part(index_file: Path, size: int, names: Sequence[str]) -> Split:
     with np.load(index_file) as index:
         labels, owners = index["labels"], index.get("owners")
+        families = index.get("families", np.arange(len(labels))) if owners is None else owners
     if (file := index_file.with_suffix(".u8")).stat().st_size != len(labels) * size * size * 3:
         raise ValueError(f"{file.name} has the wrong length")
-    return Split(file, size, np.arange(len(labels)), labels, names, owners)
+    return Split(file, size, np.arange(len(labels)), labels, families, names, owners)

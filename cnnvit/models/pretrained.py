@@ -4,6 +4,7 @@ import hashlib
 import json
 import pickle
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -36,6 +37,15 @@ def read_weights(model: str, weights: str, image_size: int) -> dict[str, Tensor]
     if is_file(weights):
         return _read_file(places.in_project(weights))
     return published_weights(*_published_as(model, weights), image_size)
+
+
+def published_classes(model: str, weights: str | None) -> int | None:
+    """How large a head comes with the download; None if nothing is downloaded."""
+    if not weights or is_file(weights):
+        return None
+    library, name, tag = _published_as(model, weights)
+    known = library == "timm" and tag in published_pairs(library, name)
+    return import_module(library).get_pretrained_cfg(f"{name}.{tag}").num_classes if known else 1000
 
 
 def trained_with(model: str, weights: str) -> Normalisation | None:

@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from heapq import heapreplace
+from typing import Any
 
 from tabulate import tabulate
 
@@ -15,6 +16,7 @@ from cnnvit.records.run import CHECKPOINT
 from cnnvit.records.store import Store
 from cnnvit.records.verify import restart_notice
 from cnnvit.study.identity import Job
+from cnnvit.study.load import with_flags
 from cnnvit.study.schema import Study
 
 
@@ -87,7 +89,20 @@ def summary(rows: list[Standing], at_once: int) -> str:
     return told
 
 
-def print_status(study: Study, store: Store) -> None:
+def print_status(
+    study: Study, store: Store, data: str | None = None, flags: dict[str, Any] | None = None
+) -> None:
+    """`data` and `flags` ask what a funnel with those would take."""
+    if study.screen:
+        from cnnvit.pipeline.forecast import forecast, time_left
+    if study.screen and (data or flags or not study.shelf):
+        binding = store.binding(study)
+        source = data or (binding.sources if binding and binding.sources else study.data)[0]
+        return print(
+            forecast(with_flags(study, flags or ({} if data else study.flags)), store, source)
+        )
+    if data or flags:
+        raise Refusal(f"{study.name} is no funnel, so its status takes only --runs.")
     jobs, notes = store.trials(study), []
     if store.is_searching(study):
         notes.append("Each model's best trial then runs on the other seeds.")
@@ -110,6 +125,8 @@ def print_status(study: Study, store: Store) -> None:
     for step, words in queue.FOLLOW_UPS.items():
         if ticket := tickets.get(queue.follow_up(study, step)):
             notes.append(f"The {words}: {_told(ticket)}")
+    if study.screen and (waiting := [row.job for row in rows if row.state == "missing"]):
+        notes.append(time_left(waiting, store))
     running = sum(row.state == "running" for row in rows)
     print(_table(rows), summary(rows, running or _at_once(store, rows)), *notes, sep="\n")
 

@@ -139,6 +139,60 @@ class TimingRecord(Frozen):
     imported: bool = False  # from an export's script
 
 
+class Cost(Frozen):
+    """Of one model on a funnel's shelf, with random weights."""
+
+    params: int  # on a `Shelf`, without its head
+    params_a_class: int
+    macs: int
+    latency_ms: float
+    batched_ms: float  # an image, on all the threads and in the precision that trains
+    download_mib: float
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """Under the selector's names."""
+        own = self.model_dump(include={"params", "macs", "latency_ms"})
+        return own | {"file_mib": 4 * self.params / 2**20}
+
+
+class Shelf(Frozen):
+    """screens/shelf-<id>.json in a runs folder."""
+
+    hardware: Hardware
+    costs: dict[str, Cost]
+
+
+class Screened(Frozen):
+    """`correct` and `held` have a 0 or a 1 for each image, and are empty if it was dropped."""
+
+    cost: Cost
+    images: int = 0  # in its last round
+    accuracy: float | None = None  # balanced, in that round
+    behind: float | None = None  # the leader, if that is why it was dropped
+    dropped: str = ""
+    correct: str = ""  # on training and then validation images, each when its fold was held out
+    held: str = ""  # on validation images, with a head from the training images
+
+
+class Screening(Frozen):
+    """screens/screen-<id>.json in a runs folder."""
+
+    hardware: Hardware
+    commit: str | None
+    split_digest: str
+    labels: tuple[int, ...]
+    owners: tuple[int, ...]  # each image's group, if the data has any
+    models: dict[str, Screened]
+    unfetched: tuple[str, ...]
+    frozen: tuple[str, ...] = ()  # the finalists that become runs as they are
+    tuned: tuple[str, ...] = ()  # and those that are fine-tuned
+
+    def is_current(self, split_digest: str) -> bool:
+        """A checkpoint that could not be fetched gets another try."""
+        return split_digest == self.split_digest and not self.unfetched
+
+
 class Progress(Frozen):
     """local/progress.json: how far the newest attempt has come."""
 

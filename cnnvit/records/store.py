@@ -11,16 +11,16 @@ from cnnvit.errors import Refusal
 from cnnvit.lock import locked
 from cnnvit.records.copies import copy_record, top_up
 from cnnvit.records.files import read_sealed, write_sealed
-from cnnvit.records.formats import DataBinding, TimingRecord
+from cnnvit.records.formats import DataBinding, Screening, Shelf, TimingRecord
 from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.records.verify import faults, verify
 from cnnvit.study.datasets import BUILT_IN, DataName
-from cnnvit.study.identity import Job, plan_jobs, plan_trials
+from cnnvit.study.identity import Job, plan_jobs, plan_trials, screen_id, shelf_id
 from cnnvit.study.load import load_study, with_flags
 from cnnvit.study.recipe import merit
-from cnnvit.study.schema import Study
+from cnnvit.study.schema import FROZEN, Study
 
-BINDING, COPIES = "datasets.json", "published"
+BINDING, COPIES, SCREENS = "datasets.json", "published", "screens"
 
 
 @dataclass(frozen=True)
@@ -120,6 +120,43 @@ class Store:
     def publish_binding(self, study: Study, folder: Path) -> None:
         if binding := self.binding(study):
             write_sealed(folder / BINDING, binding.model_copy(update={"sources": ()}))
+            if study.screen and (screening := self.screening(study, binding.datasets[0])):
+                write_sealed(folder / _screen_name(study, binding.datasets[0]), screening)
+
+    def shelf(self, study: Study) -> Shelf | None:
+        with suppress(Refusal):  # it is soon measured again
+            return read_sealed(self.folder / SCREENS / f"shelf-{shelf_id(study)}.json", Shelf)
+        return None
+
+    def write_shelf(self, study: Study, shelf: Shelf) -> None:
+        write_sealed(self.folder / SCREENS / f"shelf-{shelf_id(study)}.json", shelf)
+
+    def screening(self, study: Study, dataset: DataName, own: bool = False) -> Screening | None:
+        """A funnel's screen: ours, or else a published one."""
+        name, roots = _screen_name(study, dataset), [] if own else places.roots()
+        published = (root / "reports" / study.name / "records" / name for root in roots)
+        for path in filter(Path.is_file, [self.folder / SCREENS / name, *published]):
+            try:
+                return read_sealed(path, Screening)
+            except Refusal as error:
+                raise Refusal(f"{error} Delete it, and `cnnvit run` screens again.") from None
+        return None
+
+    def write_screening(self, study: Study, dataset: DataName, screening: Screening) -> None:
+        write_sealed(self.folder / SCREENS / _screen_name(study, dataset), screening)
+
+    def finals(self, study: Study, dataset: DataName) -> Study:
+        """A funnel as a study of its finalists, with the seeds that all of them have finished."""
+        if not (study.screen and (screening := self.screening(study, dataset))):
+            return study
+        tuned = () if study.screen.quick else screening.tuned
+        archs, seeds = [*(arch + FROZEN for arch in screening.frozen), *tuned], 1
+        while tuned and seeds < len(study.unscreened.seeds):
+            jobs = plan_jobs(study.finals(archs, seeds + 1), [dataset])
+            if not all(self.find(job).is_complete for job in jobs):
+                break
+            seeds += 1
+        return study.finals(archs, seeds)
 
     def _as_run(
         self, study: Study, datasets: list[DataName] | None
@@ -180,6 +217,8 @@ class Store:
     def jobs(self, study: Study, datasets: list[DataName] | None = None) -> list[Job]:
         """Each model and seed. Where the study has a search, they follow its winners."""
         study, datasets = self._as_run(study, datasets)
+        if study.screen and not study.shelf:
+            raise Refusal(f"{study.name}'s screen has not ended. `cnnvit run` goes on with it.")
         if not study.search:
             return plan_jobs(study, datasets)
         winners = self._winners(study, self.trials(study, datasets))
@@ -190,7 +229,12 @@ def open_study(study: Study | str | Path, runs: str | Path | None) -> tuple[Stud
     """A study as it last ran in this runs folder: with the flags of that command."""
     study, store = load_study(study), Store(places.runs(runs))
     binding = store.binding(study)
-    return with_flags(study, binding.flags if binding else {}), store
+    study = with_flags(study, binding.flags if binding else {})
+    return store.finals(study, binding.datasets[0]) if binding else study, store
+
+
+def _screen_name(study: Study, dataset: DataName) -> str:
+    return f"screen-{screen_id(study.unscreened, dataset)}.json"
 
 
 def _record(study: Study, name: str) -> Run | None:

@@ -43,7 +43,8 @@ def model_card(evidence: Evidence, record: Record, runtime: str) -> str:
         f"{export.file_bytes / 2**20:.2f} MiB. {CREDITS.get(data.name, '')}"
     )
     if job.spec.weights:
-        about += f" It started from the weights {job.spec.weights}, whose licence applies."
+        about += f" It started from the weights {job.spec.weights}, whose licence applies"
+        about += f" ({licence})." if (licence := study.models[job.arch].licence) else "."
     parts = [
         f"# {markdown_text(f'{evidence.label(job.arch)} on {data.name}')}",
         markdown_text(about),

@@ -28,6 +28,7 @@ from cnnvit.report.sections import (
     provenance,
     published,
     robustness,
+    screen,
     training,
 )
 from cnnvit.report.style import Figure, looks
@@ -67,6 +68,7 @@ def _answer(every: list[Findings]) -> Iterator[Block]:
 
 SECTIONS: dict[str, Maker] = {
     "answer": _answer,
+    "screen": _each(screen.screen),
     "overview": overview.data_sets,
     "pretraining": overview.pretraining,
     "sizes": _each(overview.sizes),

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from cnnvit.analysis.comparisons import MEASURES, Comparison
 from cnnvit.analysis.findings import MATCHED, Findings
-from cnnvit.analysis.intervals import ALPHA
+from cnnvit.analysis.intervals import ALPHA, difference, mean_interval
 from cnnvit.errors import counted
 from cnnvit.records.timings import noise, setting
 from cnnvit.report.blocks import Prose
 from cnnvit.report.words import CRITERIA, RUNTIMES, listing, where
+from cnnvit.study.schema import Study
 from cnnvit.study.values import LIBRARIES
 
 BALANCED = MEASURES["balanced"]
@@ -60,7 +61,8 @@ def cautions(findings: Findings) -> Iterator[Prose]:
             "oversized heads and lagging BatchNorm statistics. `cnnvit run` names them.",
             "note",
         )
-    if len(evidence.study.seeds) == 1:
+    drawn = any(run.job.spec.head != "frozen" for run in evidence.all_records)
+    if len(evidence.study.seeds) == 1 and drawn:
         yield Prose("With one seed, the intervals leave out how much training varies.", "note")
 
 
@@ -92,6 +94,9 @@ def _sentences(findings: Findings) -> Iterator[str]:
         guessing = len(findings.guessing) == len(evidence.archs)
         why = "is shown to do better than guessing" if guessing else "is eligible"
         yield f"No model {why}, so none is recommended."
+    elif evidence.screening and verdict.measure == "balanced":
+        yield from _screened(findings, verdict.arch)
+        return
     elif verdict.certainty == "tie":
         yield f"It is a tie between {listing(map(label, verdict.tied))}."
         yield f"Take {label(verdict.arch)}, {_tie_break(findings)}."
@@ -111,6 +116,47 @@ def _sentences(findings: Findings) -> Iterator[str]:
     if len(evidence.archs) > 1 and evidence.study.budget and not findings.is_matched:
         yield f"Sizes that differ by over {MATCHED - 1:.0%} do not count as a matched budget."
     yield from _timing(findings)
+
+
+def contender(study: Study, arch: str) -> str:
+    """The label of a funnel's model, frozen or fine-tuned."""
+    return study.finals([arch]).labels[arch]
+
+
+def _screened(findings: Findings, chosen: str) -> Iterator[str]:
+    evidence, samples, verdict = findings.evidence, findings.contenders, findings.verdict
+    study, screening = evidence.study, evidence.screening
+    assert screening
+    tried = sum(bool(own.images) for own in screening.models.values())
+    yield f"Choose {evidence.label(chosen)}."
+    own = mean_interval(samples[chosen], 0, 1)
+    yield (
+        f"Of {counted(tried, 'model')} tried, it has the best balanced accuracy without the test "
+        f"images: {min(1, own.estimate):.1%} (95% interval {100 * own.low:.1f} to {100 * own.high:.1f})."
+    )
+    if rivals := [arch for arch in samples if arch != chosen and arch not in verdict.excluded]:
+        second = max(rivals, key=lambda arch: samples[arch].mean)
+        lead = difference(samples[chosen], samples[second])
+        sure = "which is too large to be luck" if lead.low > 0 else "which may be luck"
+        yield f"It leads {contender(study, second)}, by {BALANCED.gap(lead)}, {sure}."
+    if (cheap := str(findings.cheapest.arch)) != chosen:
+        costs = [findings.figures.loc[arch] for arch in (cheap, chosen)]
+        by = findings.cheapest.cheapest_in[0]
+        unit = {"latency_ms": "{:.3g} ms", "macs": "{:,.0f} MACs", "params": "{:,.0f} parameters"}[
+            by
+        ]
+        yield (
+            f"The cheapest that ties with it is {evidence.label(cheap)}: "
+            f"{samples[cheap].mean:.1%}, with {unit.format(costs[0][by])} against "
+            f"{unit.format(costs[1][by])}. To take that, add --arch {cheap} to `cnnvit export`."
+        )
+    else:
+        yield "No cheaper model ties with it."
+    for arch, reasons in verdict.excluded.items():
+        yield f"{evidence.label(arch)} is excluded: {'; '.join(reasons)}."
+    if screening.unfetched:
+        names = listing(study.unscreened.labels[arch] for arch in screening.unfetched)
+        yield f"Not tried, as the weights could not be loaded: {names}."
 
 
 def _tie_break(findings: Findings) -> str:

@@ -56,13 +56,6 @@ def settings(recipe: Recipe, **which: Any) -> str:
     return ", ".join(f"{key} {value}".replace("'", "") for key, value in keys.items())
 
 
-def duration(seconds: float) -> str:
-    for unit, length in (("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.1f} {unit}"
-    return f"{seconds:.0f} seconds"
-
-
 def side_by_side(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
     """Tables by condition -> one, with columns such as "CNN, clean"."""
     return pd.concat([t.add_suffix(f", {title.lower()}") for title, t in tables.items()], axis=1)

@@ -5,15 +5,16 @@ import sys
 from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import Literal
 
 from pydantic import JsonValue
 
 from cnnvit import places
 from cnnvit.errors import Refusal, nearest
-from cnnvit.study.datasets import DataName
+from cnnvit.study.datasets import BUILT_IN, DataName
 from cnnvit.study.fingerprint import digest, fingerprint, identify
 from cnnvit.study.recipe import Recipe
-from cnnvit.study.schema import Study
+from cnnvit.study.schema import FROZEN, Study
 from cnnvit.study.values import LIBRARIES, Frozen, Seed
 
 
@@ -25,6 +26,7 @@ class RunSpec(Frozen):
     source: str | None = None
     weights: str | None = None
     self_normalised: bool = False  # fed its checkpoint's mean and deviation, not the recipe's
+    head: Literal["frozen", "fitted"] | None = None
     data: str
     recipe: Recipe
     seed: Seed
@@ -46,11 +48,8 @@ class Job:
     arch: str
     dataset: DataName
     spec: RunSpec
+    seed: int  # a frozen model draws nothing, so one run of it serves every seed
     trial: int | None = None  # from 1
-
-    @property
-    def seed(self) -> int:
-        return self.spec.seed
 
     @property
     def title(self) -> str:
@@ -60,7 +59,8 @@ class Job:
 
     def with_seed(self, seed: int) -> "Job":
         """The same model and recipe, as a run of the study."""
-        return replace(self, spec=self.spec.model_copy(update={"seed": seed}), trial=None)
+        drawn = {} if self.spec.head == "frozen" else {"seed": seed}
+        return replace(self, spec=self.spec.model_copy(update=drawn), seed=seed, trial=None)
 
 
 def plan_job(
@@ -81,11 +81,12 @@ def plan_job(
         source=source,
         weights=identify(entry.weights, where),
         self_normalised=arch in study.self_normalised,
+        head=entry.head,
         data=dataset.digest,
         recipe=study.recipe_of(arch, study.trials[trial - 1] if trial else {}),
-        seed=seed,
+        seed=0 if entry.head == "frozen" else seed,
     )
-    return Job(study, arch, dataset, spec, trial)
+    return Job(study, arch, dataset, spec, seed, trial)
 
 
 def plan_jobs(study: Study, datasets: list[DataName]) -> list[Job]:
@@ -101,6 +102,25 @@ def plan_trials(study: Study, arch: str, dataset: DataName) -> list[Job]:
     """All with the first seed, so that the winner is also the study's first run."""
     numbers = range(1, len(study.trials) + 1)
     return [plan_job(study, arch, study.seeds[0], dataset, trial) for trial in numbers]
+
+
+def shelf_id(study: Study) -> str:
+    """Of what decides the costs of a funnel's models."""
+    models = {
+        arch: own.model_dump(include={"model", "args", "weights"})
+        for arch, own in study.models.items()
+    }
+    sources = [plan_job(study, arch, 0, BUILT_IN["digits"]).spec.source for arch in models]
+    return digest([models, sources, study.recipe.image_size, study.evaluation.timing.threads])[:12]
+
+
+def screen_id(study: Study, dataset: DataName) -> str:
+    """Of what decides a screen: its frozen models on this data, and the limits."""
+    assert study.screen
+    frozen = study.finals([arch + FROZEN for arch in study.models])
+    ids = {job.arch: job.spec.id for job in plan_jobs(frozen, [dataset])}
+    limits = {"max_params", "max_latency_ms", "max_file_mib", "runtime", "hardware"}
+    return digest([ids, study.selection.model_dump(include=limits), study.screen.finalists])[:12]
 
 
 def _own_source(origin: str, where: str) -> str:

@@ -65,7 +65,7 @@ def load_study(study: Study | str | Path, **keys: Any) -> Study:
 
 def with_flags(study: Study, flags: dict[str, Any]) -> Study:
     """The same study, under the same name, with the keys that the command line set."""
-    return study if flags == study.flags else _load(study.path, flags)
+    return study.unscreened if flags == study.flags else _load(study.path, flags)
 
 
 def _changed() -> Path:
@@ -76,6 +76,8 @@ def _load(path: Path, flags: Mapping[str, Any] = {}) -> Study:
     files: list[dict[str, Any]] = []
     keys = _read(path, (), files)
     _drop_published_rule(keys, files)
+    if "screen" in flags and "screen" not in keys:
+        raise Refusal(f"{path.stem} has no screen for --quick to stop after. Try the study photos.")
     keys = merge(keys, dict(flags), ())
     try:
         valid = StudyFile.model_validate(keys)

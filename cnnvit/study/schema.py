@@ -30,12 +30,15 @@ from cnnvit.study.values import (
     Text,
     Whole,
     distinct,
+    is_file,
     split_tag,
 )
 
 EXPORTS: Final = ("onnx", "int8")  # the runtimes with a file, and so an accuracy, of their own
+FROZEN = "-frozen"  # ends the name of a funnel's model that is not fine-tuned
 MOST_TRIALS = 64
 PAIR_KEYS = {"mean", "std"}
+FEATURE_KEYS = {*PAIR_KEYS, "image_size", "validation_fraction", "split_seed"}
 
 
 Width = Annotated[Count, Field(le=16_384)]
@@ -72,6 +75,8 @@ class Entry(Frozen):
     weights: Text | None = None
     label: Text | None = None
     tier: Text | None = None
+    licence: Text | None = None  # of its checkpoint
+    head: Literal["frozen", "fitted"] | None = None  # to its features; "fitted" then trains it all
     recipe: Annotated[Tuning, BeforeValidator(_tunable)] = Tuning()
 
     @model_validator(mode="before")
@@ -91,6 +96,20 @@ class Entry(Frozen):
             return args  # to the user's own model, a quoted number may be meant as text
         return BuiltInArgs.model_validate(args).model_dump(mode="json", exclude_unset=True)
 
+    @property
+    def repository(self) -> str:
+        """Where the Hugging Face Hub has its weights, if they are timm's."""
+        tagged = self.weights and not is_file(self.weights)
+        name = f"{self.weights}" if ":" in f"{self.weights}" else f"{self.model}.{self.weights}"
+        return name.replace(":", "/") if tagged and name.startswith("timm:") else ""
+
+
+class Screen(Frozen):
+    """It makes the study a funnel: its models are a shelf, of which only the best are trained."""
+
+    finalists: Count = 2
+    quick: bool = False
+
 
 class Budget(Frozen):
     """The models' parameter counts, and their MACs, may differ by this share of the smallest."""
@@ -109,6 +128,7 @@ class Evaluation(Frozen):
 
     batch_size: Annotated[Count, Field(le=65_536)] = 256
     noise_sigma: Annotated[Real, Field(gt=0, le=1)] = 0.15
+    noise_images: Annotated[Whole, Field(ge=2)] | None = None
     sweep: Annotated[tuple[Fraction, ...], ONE_OR_MORE, DISTINCT] = tuple(i / 40 for i in range(9))
     corruptions: bool = True
     official_corruptions: Text | None = None
@@ -232,6 +252,7 @@ class StudyFile(Reading):
     search: dict[str, Annotated[tuple[Any, ...], Field(min_length=1), ONE_OR_MORE]] = Field(
         default_factory=dict
     )
+    screen: Screen | None = None
     evaluation: Evaluation = Evaluation()
     selection: Selection = Selection()
     baseline: Text | None = None
@@ -275,6 +296,19 @@ class StudyFile(Reading):
             raise ValueError(f"selection.runtime is {runtime}, so list it in evaluation.exports")
         return self
 
+    @model_validator(mode="after")
+    def _can_be_screened(self) -> Self:
+        clashes = {
+            "a budget": self.budget,
+            "a search": self.search,
+            "tiers": any(self.tiers),
+            "several data sets": self.data[1:],
+            "selection.split: test": self.selection.split == "test",
+        }
+        for clash in filter(clashes.get, clashes if self.screen else ()):
+            raise ValueError(f"a screen does not go with {clash}. Remove one, with null")
+        return self
+
     @property
     def trials(self) -> list[dict[str, Any]]:
         """Every combination of the search's values, the last key changing fastest."""
@@ -283,7 +317,10 @@ class StudyFile(Reading):
 
     def recipe_of(self, arch: str, settings: dict[str, Any]) -> Recipe:
         """The study's recipe, changed by the model's own keys and by one trial's."""
-        return self.recipe.model_copy(update=self.models[arch].recipe.given | settings)
+        entry = self.models[arch]
+        if entry.head == "frozen":  # only what decides its images, so that no other key renames it
+            return Recipe(**self.recipe.model_dump(include=FEATURE_KEYS), epochs=1, crop_padding=0)
+        return self.recipe.model_copy(update=entry.recipe.given | settings)
 
     @property
     def tiers(self) -> dict[str | None, list[str]]:
@@ -303,10 +340,43 @@ class Study(StudyFile):
     path: Path
     self_normalised: frozenset[str] = frozenset()  # archs fed their checkpoint's mean and deviation
     flags: dict[str, JsonValue] = Field(default_factory=dict)  # keys that the command line set
+    shelf: dict[str, Entry] = Field(default_factory=dict)  # once `models` are its finalists
+    all_seeds: tuple[int, ...] = ()  # likewise
 
     @property
     def name(self) -> str:
         return self.path.stem
+
+    @property
+    def unscreened(self) -> Self:
+        whole = {"models": self.shelf, "seeds": self.all_seeds, "shelf": {}, "all_seeds": ()}
+        return self.model_copy(update=whole) if self.shelf else self
+
+    def on_shelf(self, arch: str) -> str:
+        return arch if arch in (self.shelf or self.models) else arch.removesuffix(FROZEN)
+
+    def finals(self, archs: list[str], seeds: int = 1) -> Self:
+        """A funnel as a study of these models, each frozen or fine-tuned, with its first seeds."""
+        whole, models = self.unscreened, {}
+        for arch in archs:
+            if (own := whole.on_shelf(arch)) not in whole.models:
+                raise Refusal(f"{self.name} has no arch {arch!r}. {nearest(arch, whole.models)}")
+            head, how = ("fitted", "fine-tuned") if own == arch else ("frozen", "frozen")
+            keys = {"head": head, "label": f"{whole.labels[own]}, {how}"}
+            models[arch] = whole.models[own].model_copy(update=keys)
+        paired = {arch for arch in archs if whole.on_shelf(arch) in whole.self_normalised}
+        return whole.model_copy(
+            update={"models": models, "seeds": whole.seeds[:seeds]}
+            | {"shelf": whole.models, "all_seeds": whole.seeds}
+            | {"self_normalised": whole.self_normalised | paired}
+        )
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether its runs are timed in turns. A screen's own timings serve, unless more count."""
+        rule = self.selection
+        asks = rule.max_p95_ms or rule.max_memory_mib or rule.hardware or rule.runtime != "eager"
+        return bool(not self.screen or asks or rule.has_weights or self.evaluation.exports)
 
     def __repr__(self) -> str:
         def told(keys: dict[str, Any]) -> str:

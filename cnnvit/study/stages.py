@@ -55,7 +55,9 @@ def export_stages(study: Study, runtime: str) -> list[Stage]:
 
 def core_stages(study: Study) -> list[Stage]:
     """Clean and noisy images, on validation and test data."""
-    return [Stage(kind="clean"), Stage(kind="noise", sigmas=(study.evaluation.noise_sigma,))]
+    asked = study.evaluation
+    noise = Stage(kind="noise", sigmas=(asked.noise_sigma,), images=asked.noise_images)
+    return [Stage(kind="clean"), noise]
 
 
 def all_stages(study: Study) -> list[Stage]:

@@ -30,7 +30,17 @@ from cnnvit.training.checkpoint import load_checkpoint, restore, save_checkpoint
 from cnnvit.training.device import Machine
 from cnnvit.training.examples import examples
 from cnnvit.training.fast.layers import keep_freed_memory
-from cnnvit.training.loop import State, batch_sizes, fit, needs_refit, seed_epoch, start
+from cnnvit.training.frozen import Frozen
+from cnnvit.training.loop import (
+    State,
+    batch_sizes,
+    end_epoch,
+    fit,
+    needs_refit,
+    seed_epoch,
+    start,
+    validated,
+)
 from cnnvit.training.probes import changes, describe_job, fed_recipe, outputs
 
 PROGRESS_SECONDS = 2.0
@@ -80,6 +90,8 @@ def train_run(
         write_sealed(run / files.SPEC, job.spec)
         write_sealed(run / files.ATTEMPTS, Attempts(attempts=(*earlier, attempt)))
 
+        if job.spec.head and not state.history:
+            _fit_head(job, dataset, state, machine, attempt.number)
         train, validation = (examples(dataset.splits[s]) for s in ("train", "validation"))
         per_epoch = len(batch_sizes(len(train[1]), recipe.batch_size))
         steps, first = per_epoch * recipe.epochs, per_epoch * len(state.history)
@@ -103,6 +115,20 @@ def train_run(
                     write_sealed(run / files.PROGRESS, progress)
                 yield progress
         _complete(job, run, state, dataset, per_epoch * len(state.history))
+
+
+def _fit_head(job: Job, dataset: Dataset, state: State, machine: Machine, attempt: int) -> None:
+    """For a frozen model this is its one epoch, which leaves the loop nothing to do."""
+    frozen = Frozen(job, dataset, state.model, machine)
+    (taught, _), (scores, merits) = (
+        validated(state, logits, torch.from_numpy(split.labels), job.spec.recipe)
+        for logits, split in zip(frozen.fit(), frozen.splits, strict=True)
+    )
+    if job.spec.head == "frozen":
+        seconds = frozen.seconds * len(dataset["train"]) / len(frozen.order)
+        row = {"epoch": 1, "train_loss": taught["val_loss"], **scores, "lr": 0}
+        spent = {"peak_memory_mib": round(machine.peak_memory_mib(), 1), "attempt": attempt}
+        end_epoch(state, row | {"train_seconds": seconds} | merits | spent)
 
 
 def other_terms(dataset: Dataset, code: Code, split_digest: str | None = None) -> list[str]:

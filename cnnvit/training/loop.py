@@ -153,16 +153,27 @@ def _set_rate(optimiser: torch.optim.Optimizer, lr: float) -> None:
         group["lr"] = group["lr"].fill_(lr) if torch.is_tensor(group["lr"]) else lr
 
 
-def _merits(logits: Tensor, labels: Tensor, recipe: Recipe) -> dict[str, float]:
-    """What ranks an epoch besides top-1. A rare class has few images, so the loss settles ties."""
-    true, predicted, found = labels.numpy(), logits.argmax(1).numpy(), {}
+def validated(
+    state: State, logits: Tensor, labels: Tensor, recipe: Recipe
+) -> tuple[dict[str, float], dict[str, float]]:
+    """An epoch's loss and top-1, and what else ranks it. A rare class has few images, so the loss
+    settles ties."""
+    true, predicted, merits = labels.numpy(), logits.argmax(1).numpy(), {}
+    loss = cross_entropy(logits + logits.new_tensor(state.log_prior or 0), labels).item()
     if recipe.tie_break == "macro_f1":
-        found["val_macro_f1"] = macro_f1(true, predicted)
+        merits["val_macro_f1"] = macro_f1(true, predicted)
     if is_uneven(true):
         losses = cross_entropy(logits, labels, reduction="none").numpy()
-        found["val_balanced_top1"] = round(balanced_top1(true, predicted == true), 12)
-        found["val_balanced_loss"] = float(np.mean(losses * balancing(true)))
-    return found
+        merits["val_balanced_top1"] = round(balanced_top1(true, predicted == true), 12)
+        merits["val_balanced_loss"] = float(np.mean(losses * balancing(true)))
+    return {"val_loss": loss, "val_top1": float(np.mean(predicted == true))}, merits
+
+
+def end_epoch(state: State, row: dict[str, float]) -> None:
+    state.history.append(row)
+    if state.best_epoch == len(state.history):
+        for name, value in state.model.state_dict().items():
+            state.best[name] = value.cpu().clone(memory_format=torch.contiguous_format)
 
 
 def fit(
@@ -211,27 +222,14 @@ def fit(
                 )
             at_once = recipe.batch_size * (VALIDATION_BATCHES if replay else 1)
             logits = predict(model, validation[0], recipe, machine, at_once)
-            adjusted = logits + logits.new_tensor(state.log_prior or 0)
-            val_loss = cross_entropy(adjusted, validation[1]).item()
-            if not math.isfinite(train_loss + val_loss):
+            scores, merits = validated(state, logits, validation[1], recipe)
+            if not math.isfinite(train_loss + scores["val_loss"]):
                 raise Refusal(
                     f"The loss stopped being a number in epoch {epoch}, so the run is not "
                     "complete. Lower recipe.lr, or try again with CNNVIT_PRECISION=fp32."
                 )
-            state.history.append(
-                {
-                    "epoch": epoch,
-                    "train_loss": train_loss,
-                    "val_loss": val_loss,
-                    "val_top1": (logits.argmax(1) == validation[1]).sum().item() / len(logits),
-                    "lr": lr,
-                    "train_seconds": seconds,
-                }
-            )
-            state.history[-1] |= _merits(logits, validation[1], recipe)
-            if state.best_epoch == epoch:
-                for name, value in model.state_dict().items():
-                    state.best[name] = value.cpu().clone(memory_format=torch.contiguous_format)
+            row = {"epoch": epoch, "train_loss": train_loss, **scores}
+            end_epoch(state, row | {"lr": lr, "train_seconds": seconds} | merits)
             yield step, True
 
 

@@ -44,8 +44,11 @@ def describe_job(job: Job, train_images: int, fair: bool = True) -> Code:
         return fair and needs_refit(model, recipe, train_images, bool(job.spec.weights))
 
     probe = partial(_probe, make, refits, fed_recipe(job), job.dataset.classes, images=8, epochs=2)
-    losses = probe()
-    if job.spec.source and probe() != losses:  # it draws numbers that torch's seed does not fix
+    # A funnel's models are large, and its runs short. Their stored logits show a changed network.
+    losses = () if job.spec.head else probe()
+    if (
+        losses and job.spec.source and probe() != losses
+    ):  # it draws numbers that torch's seed does not fix
         losses = ()
     return Code(
         fingerprint=training_fingerprint(),

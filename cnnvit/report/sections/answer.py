@@ -8,13 +8,14 @@ import pandas as pd
 
 from cnnvit.analysis.comparisons import LOWER_IS_BETTER, MEASURES, Comparison
 from cnnvit.analysis.findings import Findings
-from cnnvit.analysis.intervals import mean_interval
+from cnnvit.analysis.intervals import mean_interval, share_interval
 from cnnvit.analysis.robustness import adaptation_gains
 from cnnvit.analysis.selection import FIGURE
 from cnnvit.errors import counted
 from cnnvit.records.timings import noise, setting
 from cnnvit.report.blocks import Block, Plot, Prose
 from cnnvit.report.figures.rows import answer_bars
+from cnnvit.report.sections.screen import COSTS, shelf_plot
 from cnnvit.report.style import GREY, looks, short
 from cnnvit.report.verdict import cautions, in_short, stated, why_tied
 from cnnvit.report.words import CRITERIA, against_guessing, listing, where
@@ -66,13 +67,17 @@ def answer(findings: Findings) -> Iterator[Block]:
         yield Prose(" ".join(_what_to_expect(findings, findings.verdict.arch)))
     yield from cautions(findings)
     scored = findings.verdict.measure == "score" and findings.verdict.comparisons
-    yield _margin(findings) if scored else _accuracies(findings)
+    if evidence.screening and not scored:
+        yield shelf_plot(findings, "answer", [COSTS["latency_ms"]])
+    else:
+        yield _margin(findings) if scored else _accuracies(findings)
     yield from within_tiers
 
     epochs = f"{'at most ' * bool(study.recipe.patience)}{counted(study.recipe.epochs, 'epoch')}"
+    how = f"after {epochs}, over {counted(len(study.seeds), 'seed')} and"
+    how = "for the finalists, over" if study.screen else how
     yield Prose(
-        f"In detail, on {TITLES.get(name, name)}, after {epochs}, over "
-        f"{counted(len(study.seeds), 'seed')} and {evidence.data.counts['test']:,} test images:"
+        f"In detail, on {TITLES.get(name, name)}, {how} {evidence.data.counts['test']:,} test images:"
     )
     if baseline := against_guessing(evidence.labels["test", "clean"]):
         yield Prose(baseline, "item")
@@ -97,7 +102,10 @@ def _what_to_expect(findings: Findings, chosen: str) -> Iterator[str]:
     """Its accuracy, and wherever another model is shown to beat it."""
     evidence, label = findings.evidence, findings.evidence.label
     top1, data = evidence.scores(chosen).mean(), evidence.dataset.name
-    yield f"On {TITLES.get(data, data)}, {label(chosen)} gets {top1:.1%} of the test images right."
+    low, high = share_interval(evidence.scores(chosen).mean(axis=0), evidence.groups())
+    sure = f" (95% interval {100 * low:.1f} to {100 * high:.1f})" * bool(evidence.screening)
+    name = "it" if evidence.screening else label(chosen)
+    yield f"On {TITLES.get(data, data)}, {name} gets {top1:.1%} of the test images right{sure}."
     better: dict[str, list[str]] = {}
     for found in findings.comparisons:
         doubted = found.is_tie or (found.measure == "latency_ms" and noise(evidence.timed))

@@ -40,7 +40,7 @@ def _where_scored(
 def score(findings: Findings) -> Iterator[Block]:
     """The verdict, the rule, and each model's figures under it."""
     yield from stated(findings)
-    if not findings.is_weighted:
+    if not (findings.is_weighted or findings.evidence.screening):
         yield from _accuracies(findings)
     yield from _where_scored(_scores, "", findings)
 

@@ -43,7 +43,12 @@ def _without_int8(findings: Findings) -> list[str]:
 def speeds(findings: Findings) -> Iterator[Block]:
     evidence, rows = findings.evidence, []
     if not evidence.timings:
-        yield Prose("No one machine has timed every run. `cnnvit run` times them all.")
+        yield Prose(
+            "No one machine has timed every run. `cnnvit run` times them all."
+            if evidence.study.is_timed
+            else "Only the screen timed the models. To time the finalists as ONNX files too, set "
+            "`evaluation: {exports: [onnx, int8]}` in a study file."
+        )
         return
     for occasion in _occasions(findings):
         if reason := noise(occasion):

@@ -54,13 +54,16 @@ def failures(findings: Findings) -> Iterator[Block]:
             pairs = np.concatenate([clean / 255, gap, noisy], axis=2)
             yield Plot(name, caption, partial(captioned, pairs, titles, notes, COUNT // 2))
 
+    if len(evidence.labels["test", "noise"]) < len(labels):  # most have no noisy twin
+        archs = []
+    paired = len(archs) > 1
     if is_own(evidence):
         yield from mistakes(findings)
     for place, arch in enumerate([] if is_own(evidence) else archs, 1):
         own = runs[arch, "clean"]
         about = f"{evidence.label(arch)}'s most confident mistakes on clean images."
         yield from plot(f"gallery-confident-{place}", about, ~own["correct"], own["confidence"])
-    for place, (right, wrong) in enumerate((archs, archs[::-1]) if len(archs) > 1 else (), 1):
+    for place, (right, wrong) in enumerate((archs, archs[::-1]) if paired else (), 1):
         for condition, title in CONDITIONS.items():
             first, second = runs[right, condition], runs[wrong, condition]
             about = (

@@ -104,6 +104,11 @@ def limits(findings: Findings) -> Iterator[Block]:
         else "Balanced accuracy counts every class alike, and leaves out noise and calibration. "
         "Your costs may differ.",
     ]
+    if evidence.screening:
+        texts.append(
+            "The screen ranks frozen models. One that it dropped might have done better once "
+            "fine-tuned, and the winner's cross-validated figure is slightly optimistic."
+        )
     if last := sum(run.completion.best_epoch == epochs for run in evidence.all_records):
         texts.append(
             f"In {last} of {counted(len(evidence.all_records), 'run')} the last epoch was the "

@@ -7,12 +7,12 @@ import pandas as pd
 
 from cnnvit.analysis.evidence import common_setting, totals
 from cnnvit.analysis.findings import Findings
-from cnnvit.errors import counted
+from cnnvit.errors import counted, duration
 from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.curves import learning_curves
 from cnnvit.report.figures.rows import row_dots, seed_dots
-from cnnvit.report.words import MIB_A_PARAMETER, duration, listing, settings, where
+from cnnvit.report.words import MIB_A_PARAMETER, listing, settings, where
 
 TOP1 = "Validation top-1 (%)"
 LATENCIES = {"Median latency (ms)": 50, "p95 latency (ms)": 95}
@@ -110,7 +110,7 @@ def runtime(findings: Findings) -> Iterator[Block]:
             f"{counted(timing.settings.threads, 'thread')}, batch 1, "
             f"{counted(timing.settings.repeats, 'timing')} a run."
         )
-    elif not evidence.timings:
+    elif not evidence.timings and evidence.study.is_timed:
         yield Prose(
             "No latency is reported: no one machine has timed every run, and incompatible "
             "hardware profiles are not pooled. `cnnvit run` times them all.",
