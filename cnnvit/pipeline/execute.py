@@ -10,16 +10,28 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import psutil
 
 from cnnvit import places
 from cnnvit.errors import Refusal, writing
-from cnnvit.pipeline import skip_slow_grammar
+from cnnvit.pipeline import skip_slow_grammar, warm
 
 UPGRADE = "Move its folder aside, and run `cnnvit init .` in the project for today's notebooks."
+KERNEL_OPTIONS = [
+    # Colab's system-wide IPython configuration names a kernel and extensions that a venv lacks.
+    "--IPKernelApp.kernel_class=ipykernel.ipkernel.IPythonKernel",
+    "--IPKernelApp.reraise_ipython_extension_failures=False",
+    "--IPKernelApp.ignore_cwd=False",
+]
+# What is worth importing once for all the notebooks of a kind.
+JUPYTER = ("papermill", "ipykernel.kernelapp", "ipykernel.debugger", "threadpoolctl")
+TORCH = (*JUPYTER, "cnnvit.api.studies", "torch._dynamo", "cnnvit.report.figures.curves")
+REPORT = (*JUPYTER, "cnnvit.report.report", "matplotlib.backends.backend_pdf")
 
 
 @dataclass(frozen=True)
@@ -53,7 +65,7 @@ def executing(
     with (
         log,
         subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, source, output, json.dumps(parameters)],
+            [*warm.python(__name__), source, output, json.dumps(parameters)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -74,21 +86,39 @@ def _leave(scratch: str, code: int) -> NoReturn:
     os._exit(code)
 
 
-def _leave_with_driver(scratch: str) -> None:
-    os.read(0, 1)
+def _leave_with_driver(driver: int, scratch: str) -> None:
+    os.read(driver, 1)
     _leave(scratch, 1)
 
 
+def _be_kernel(connection_file: str, parent: int) -> NoReturn:
+    """In a fork. What the libraries would have found out as they loaded, they are told."""
+    from ipykernel.kernelapp import IPKernelApp
+    from threadpoolctl import threadpool_limits
+
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(threads):
+        threadpool_limits(int(threads))
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(int(threads))
+    if pandas := sys.modules.get("pandas"):
+        pandas.set_option("display.max_columns", 20)  # its default outside a terminal
+    own = [f"--IPKernelApp.parent_handle={parent}", "--HistoryManager.hist_file=:memory:"]
+    IPKernelApp.launch_instance(["-f", connection_file, *own, *KERNEL_OPTIONS])
+    os._exit(0)
+
+
 def _main(source: str, output: str, parameters: str) -> NoReturn:
-    scratch = tempfile.mkdtemp(prefix="cnnvit-")
-    threading.Thread(target=_leave_with_driver, args=(scratch,), daemon=True).start()
-    reasons = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    scratch, is_warm = tempfile.mkdtemp(prefix="cnnvit-"), "papermill" in sys.modules
+    driver, reasons = os.dup(0), os.fdopen(os.dup(1), "w", encoding="utf-8")
+    # On Windows, NumPy never finishes loading while a thread waits on the standard input.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # whatever the kernel prints belongs in the log
 
     skip_slow_grammar()
     import papermill
     from jupyter_client.kernelspec import KernelSpecManager
     from jupyter_client.manager import AsyncKernelManager
+    from jupyter_client.provisioning import LocalProvisioner
 
     kernel = AsyncKernelManager(
         # With no folder to search, `python3` can only be this interpreter.
@@ -98,12 +128,28 @@ def _main(source: str, output: str, parameters: str) -> NoReturn:
     )
     if os.name == "posix":  # private sockets, so kernels that start together race for no port
         kernel.transport, kernel.ip = "ipc", str(Path(scratch) / "k")
+    if is_warm:
+        kernel.write_connection_file()
+        parent = os.getpid()
+        if not (child := os.fork()):
+            os.close(driver)
+            reasons.close()
+            _be_kernel(kernel.connection_file, parent)
+        ended = partial(os.waitid, os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        kernel.provisioner = LocalProvisioner(parent=kernel)
+        kernel.provisioner.process = SimpleNamespace(poll=ended)  # type: ignore[assignment]
+    threading.Thread(target=_leave_with_driver, args=(driver, scratch), daemon=True).start()
     # papermill would fill in any {braces} in a path.
     paths = (path.replace("{", "{{").replace("}", "}}") for path in (source, output))
     try:
         with writing(Path(output)):
             papermill.execute_notebook(
-                *paths, json.loads(parameters), progress_bar=False, start_timeout=300, km=kernel
+                *paths,
+                json.loads(parameters),
+                progress_bar=False,
+                start_timeout=300,
+                km=kernel,
+                extra_arguments=list(KERNEL_OPTIONS),
             )
         _leave(scratch, 0)
     except papermill.PapermillExecutionError as error:

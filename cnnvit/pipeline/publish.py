@@ -12,7 +12,9 @@ from cnnvit import places
 from cnnvit.analysis.results import timing_table, write_csv
 from cnnvit.errors import Refusal, writing
 from cnnvit.lock import locked
-from cnnvit.pipeline.execute import Execution, executing
+from cnnvit.pipeline import warm
+from cnnvit.pipeline.execute import REPORT, Execution, executing
+from cnnvit.pipeline.sharing import Slot
 from cnnvit.records.copies import copy_record, holds
 from cnnvit.records.files import write_atomic
 from cnnvit.records.store import Store
@@ -99,11 +101,13 @@ def _execute(
 ) -> tuple[str, dict[str, nbformat.NotebookNode]]:
     """The answer, and the executed notebooks by name."""
     parameters = {"study": str(study.path), "runs": str(store.folder), "out": str(staged)}
-    with ExitStack() as stack:
+    alone = Slot("cpu", threads=1).environment()  # side by side, more threads would only spin
+    with warm.forking(), ExitStack() as stack:
+        warm.preload(REPORT)
 
         def start(name: str, **changed: str | None) -> Execution:
             output = staged / f"{name}.ipynb"
-            return stack.enter_context(executing(name, output, parameters | changed))
+            return stack.enter_context(executing(name, output, parameters | changed, alone))
 
         started = {name: start(name) for name in names}
         if study.budget and len(study.models) == 2:  # or there is no such story to tell

@@ -3,16 +3,18 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from subprocess import TimeoutExpired
 from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
 from cnnvit.errors import Refusal, calmly
 from cnnvit.lock import locked
-from cnnvit.pipeline.execute import Execution, executing
+from cnnvit.pipeline import settled, warm
+from cnnvit.pipeline.execute import REPORT, TORCH, Execution, executing
 from cnnvit.pipeline.plan import Plan, make_plan
 from cnnvit.pipeline.sharing import Slot, find_devices, share
 from cnnvit.pipeline.status import standings, summary
@@ -27,7 +29,8 @@ from cnnvit.study.values import Count
 if TYPE_CHECKING:
     from cnnvit.report.report import Report
 
-POLL_SECONDS = 0.5
+POLL_SECONDS = 0.05
+WATCH_SECONDS = 1
 LOG_SECONDS = 60
 VIEW_SHARE = 0.005  # of a core, which the view takes from the runs by reading their folders
 LONGEST_PAUSE_SECONDS = 10
@@ -67,18 +70,26 @@ def run_study(
 
 
 def run_here(plan: Plan, at_once: int | None) -> None:
-    with driving(plan):
-        plan.check()
-        with checking_models(plan):
-            devices = find_devices() if plan.to_train() else {}
-        if plan.searching:
-            train(plan, plan.jobs, share(len(plan.local()), devices, at_once))
-            (plan := replace(plan)).check()
-        if plan.to_train():
-            train(plan, plan.jobs, share(len(plan.local()), devices, at_once))
-        evaluate(plan)
-        time_models(plan)
-    report(plan.study, plan.store, plan.out, plan.publish)
+    with warm.forking():
+        with driving(plan):
+            plan.check()
+            if not plan.publish and (told := settled.recall(plan)):
+                print(f"Nothing has changed since the report was written.\n{told}")
+                return
+            warm.preload(TORCH)
+            with checking_models(plan):
+                devices = find_devices() if plan.to_train() else {}
+            if plan.searching:
+                train(plan, plan.jobs, share(len(plan.local()), devices, at_once))
+                (plan := replace(plan)).check()
+            if plan.to_train():
+                train(plan, plan.jobs, share(len(plan.local()), devices, at_once))
+            evaluate(plan)
+            time_models(plan)
+        seen = settled.inputs(plan)
+        told = report(plan.study, plan.store, plan.out, plan.publish)
+        if not plan.publish:
+            settled.remember(plan, seen, told)
 
 
 def driving(plan: Plan) -> AbstractContextManager[None]:
@@ -169,19 +180,23 @@ def time_models(plan: Plan) -> None:
         latency.check()
 
 
-def report(study: Study, store: Store, out: str | None, publish: bool) -> None:
-    from cnnvit.pipeline.publish import write_report  # slow, and a refusal should not wait for it
-
+def report(study: Study, store: Store, out: str | None, publish: bool) -> str:
     print("Writing the report")
-    answer, page = write_report(study, store, out, publish)
-    print(f"\n{answer}\n\nReport: {page}")
+    with warm.forking():
+        warm.preload(REPORT)
+        from cnnvit.pipeline.publish import write_report  # slow, so meanwhile
+
+        answer, page = write_report(study, store, out, publish)
+    print(told := f"\n{answer}\n\nReport: {page}")
+    return told
 
 
 def _watch(plan: Plan, notebook: str, left: Callable[[], int]) -> None:
     total = left()
     with _executing(plan, notebook) as execution, _progress() as show:
         while execution.process.poll() is None:
-            time.sleep(2 * POLL_SECONDS)
+            with suppress(TimeoutExpired):
+                execution.process.wait(WATCH_SECONDS)
             if total:
                 done = total - left()
                 show(done / total, f"{done} of {total}", None)

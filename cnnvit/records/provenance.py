@@ -7,7 +7,7 @@ from functools import cache
 from importlib.metadata import version
 
 import numpy as np
-from cpuinfo import get_cpu_info
+from cpuinfo import cpuinfo
 from joblib import cpu_count
 
 from cnnvit import places
@@ -50,7 +50,10 @@ def cores() -> int:
 
 @cache
 def hardware(accelerator: str | None) -> Hardware:
-    info = get_cpu_info()
+    # The whole search takes over a second, and keeps these three if this source has them.
+    info = getattr(cpuinfo, "_get_cpu_info_from_proc_cpuinfo", dict)()
+    if not all(map(info.get, ("brand_raw", "family", "model"))):
+        info = cpuinfo.get_cpu_info()
     name = info.get("brand_raw") or platform.machine()
     if "family" in info and "model" in info:  # virtual machines hide the rest of the name
         name += f" ({info['family']}/{info['model']})"

@@ -10,6 +10,7 @@ from typing import Any
 import matplotlib as mpl
 import matplotlib.figure
 from matplotlib.axes import Axes
+from matplotlib.layout_engine import PlaceHolderLayoutEngine
 from matplotlib.lines import Line2D
 from PIL import Image
 
@@ -53,17 +54,28 @@ class Figure(matplotlib.figure.Figure):
     """A Matplotlib Figure that shows itself in a notebook, where pyplot need not be imported."""
 
     def savefig(self, *args: Any, **keywords: Any) -> None:
+        if isinstance(self.get_layout_engine(), PlaceHolderLayoutEngine):
+            self._layout_engine = None  # or Matplotlib draws it all twice, to lay out nothing
         with theme():
             super().savefig(*args, **keywords)
 
     def png(self) -> bytes:
         """With a palette, which makes the file a third of the size."""
         drawn, small, dpi = io.BytesIO(), io.BytesIO(), WIDTH_PIXELS / self.get_figwidth()
-        self.savefig(drawn, format="png", dpi=dpi, pil_kwargs={"compress_level": 0})
+        engine, own_dpi = self.get_layout_engine(), self.dpi
+        with theme():  # `savefig` would draw everything once more, only to lay it out
+            self.dpi = dpi
+            if engine:
+                engine.execute(self)
+            self._layout_engine = None
+            try:
+                self.savefig(drawn, format="png", dpi=dpi, pil_kwargs={"compress_level": 0})
+            finally:
+                self._layout_engine, self.dpi = engine, own_dpi
         picture = Image.open(drawn).convert("RGB")
         if not any(axis.images for axis in self.axes):
             picture = picture.quantize(256, Image.Quantize.FASTOCTREE)
-        picture.save(small, format="png", optimize=True)
+        picture.save(small, format="png", optimize=picture.mode == "P")
         return small.getvalue()
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
