@@ -35,7 +35,6 @@ def make(num_classes):
     net.register_buffer("ballast", torch.zeros(250_000))  # saving takes long enough to be hit
     return net
 """
-VICTIMS = {"papermill": "cnnvit.pipeline.execute", "kernel": "ipykernel_launcher"}
 # In a run's order: the notebook that has to be executing, and the longest wait after that.
 MOMENTS = {
     "checking": ("budget", 4),
@@ -134,6 +133,13 @@ def _find(driver, notebook, victim):
             if any(word.endswith(f"{notebook}.ipynb") for word in child.cmdline()):
                 if victim == "driver":
                     return child.parent()
-                family = (child, *child.children())
-                return next((p for p in family if VICTIMS[victim] in p.cmdline()), None)
+                # Forks share one command line, so they are known by the log that they write to.
+                log = str(Path(child.cmdline()[-2]).with_suffix(".log").resolve())
+                family = [
+                    process
+                    for process in psutil.Process(driver.pid).children(recursive=True)
+                    if process.num_threads() > 2 and log in {f.path for f in process.open_files()}
+                ]
+                kernel = next((process for process in family if process.parent() in family), None)
+                return kernel.parent() if kernel and victim == "papermill" else kernel
     return None

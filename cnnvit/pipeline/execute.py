@@ -26,7 +26,6 @@ KERNEL_OPTIONS = [
     # Colab's system-wide IPython configuration names a kernel and extensions that a venv lacks.
     "--IPKernelApp.kernel_class=ipykernel.ipkernel.IPythonKernel",
     "--IPKernelApp.reraise_ipython_extension_failures=False",
-    "--IPKernelApp.ignore_cwd=False",
 ]
 # What is worth importing once for all the notebooks of a kind.
 JUPYTER = ("papermill", "ipykernel.kernelapp", "ipykernel.debugger", "threadpoolctl")
@@ -96,12 +95,15 @@ def _be_kernel(connection_file: str, parent: int) -> NoReturn:
     from ipykernel.kernelapp import IPKernelApp
     from threadpoolctl import threadpool_limits
 
+    if torch := sys.modules.get("torch"):
+        warm.count_libraries()
     if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(threads):
         threadpool_limits(int(threads))
-        if torch := sys.modules.get("torch"):
+        if torch:
             torch.set_num_threads(int(threads))
     if pandas := sys.modules.get("pandas"):
         pandas.set_option("display.max_columns", 20)  # its default outside a terminal
+    sys.path.append("")  # a kernel finds modules in its working folder
     own = [f"--IPKernelApp.parent_handle={parent}", "--HistoryManager.hist_file=:memory:"]
     IPKernelApp.launch_instance(["-f", connection_file, *own, *KERNEL_OPTIONS])
     os._exit(0)

@@ -73,7 +73,7 @@ def run_here(plan: Plan, at_once: int | None) -> None:
     with warm.forking():
         with driving(plan):
             plan.check()
-            if not plan.publish and (told := settled.recall(plan)):
+            if told := settled.recall(plan):
                 print(f"Nothing has changed since the report was written.\n{told}")
                 return
             warm.preload(TORCH)
@@ -87,9 +87,7 @@ def run_here(plan: Plan, at_once: int | None) -> None:
             evaluate(plan)
             time_models(plan)
         seen = settled.inputs(plan)
-        told = report(plan.study, plan.store, plan.out, plan.publish)
-        if not plan.publish:
-            settled.remember(plan, seen, told)
+        settled.remember(plan, seen, report(plan.study, plan.store, plan.out, plan.publish))
 
 
 def driving(plan: Plan) -> AbstractContextManager[None]:

@@ -22,20 +22,20 @@ from cnnvit.records.store import BINDING
 from cnnvit.study.fingerprint import digest
 from cnnvit.study.load import load_study
 
+SETTLED = "settled.txt"
+UNTOLD = ("lock", ".pyc", SETTLED)  # merely looking changes these
 VARIABLES = ("CNNVIT_", "CUDA_VISIBLE", "HIP_VISIBLE", "ROCR_VISIBLE")
 
 
 def _files(folders: Iterable[Path]) -> list[tuple[str, int, int, int]]:
-    """Enough to tell that any was changed, added or removed. Looking at a lock changes it."""
+    """Enough to tell that any was changed, added or removed."""
     found = []
     for top in folders:
         for folder, _, names in os.walk(top, followlinks=True):
-            for path in (
-                os.path.join(folder, n) for n in names if not n.endswith(("lock", ".pyc"))
-            ):
+            for path in (Path(folder, n) for n in names if not n.endswith(UNTOLD)):
                 with suppress(OSError):
-                    file = os.stat(path)
-                    found.append((path, file.st_size, file.st_mtime_ns, file.st_ctime_ns))
+                    file = path.stat()
+                    found.append((str(path), file.st_size, file.st_mtime_ns, file.st_ctime_ns))
     return sorted(found)
 
 
@@ -44,15 +44,17 @@ def inputs(plan: Plan) -> str:
     studies, runs = [plan.study], plan.store.folder
     with suppress(Refusal):  # the report says what is wrong with it
         studies += [load_study(plan.study.baseline)] if plan.study.baseline else []
-    # The others' folders hold only logs, and bindings that each run writes anew.
+    # Besides logs, studies/ holds only the bindings, which each run writes anew.
     folders = [places.PACKAGE, *(run for run in runs.glob("*") if run.name != "studies")]
     folders += [cached_folder(data.digest, plan.study.recipe.image_size) for data in plan.sources]
     for root in places.roots():
         folders += [root / "notebooks", *root.glob("reports/*/records")]
     return digest(
         [
-            [study.model_dump_json() for study in studies],
-            [job.spec.id for job in plan.jobs],
+            # A default can mean something else once it is written out. A set has no fixed order.
+            [s.model_dump_json(exclude_unset=True, exclude={"self_normalised"}) for s in studies],
+            [sorted(study.self_normalised) for study in studies],
+            [plan.retrain, plan.publish, *(job.spec.id for job in plan.jobs)],
             [file.read_bytes().hex() for file in sorted(runs.glob(f"studies/*/{BINDING}"))],
             _files(folders),
             sorted(str(package) for path in sys.path for package in Path(path).glob("*-info")),
@@ -65,8 +67,7 @@ def inputs(plan: Plan) -> str:
 
 def _place(plan: Plan, seen: str) -> tuple[Path, str]:
     out = Path(plan.out) if plan.out else places.local_report(plan.study.name)
-    made = [file for file in _files([out]) if not file[0].endswith("settled.txt")]
-    return plan.store.study_folder(plan.study) / "settled.txt", digest([seen, str(out), made])
+    return plan.store.study_folder(plan.study) / SETTLED, digest([seen, str(out), _files([out])])
 
 
 def remember(plan: Plan, seen: str, told: str) -> None:
@@ -77,6 +78,8 @@ def remember(plan: Plan, seen: str, told: str) -> None:
 
 def recall(plan: Plan) -> str | None:
     """What the last run ended by saying, if nothing has changed since, the report included."""
+    if plan.publish or plan.to_train():
+        return None
     path, key = _place(plan, inputs(plan))
     with suppress(OSError, ValueError):
         then, told = path.read_bytes().decode().split("\n", 1)

@@ -70,11 +70,29 @@ def python(module: str, imports: Sequence[str] = ()) -> list[str]:
     return [sys.executable, *(["-IS", __file__, address] if address else ["-P", "-m"]), module]
 
 
+def count_libraries() -> None:
+    """In a fork, reads the libraries' pages that the imports read, which no fork inherits.
+
+    Its peak memory would otherwise be hundreds of MiB below that of the same work started plainly.
+    """
+    import ctypes
+
+    size = os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError), Path(f"/proc/{os.getsid(0)}/pagemap").open("rb", 0) as server:
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            if b".so" in line and (fields := line.split())[1].startswith(b"r"):
+                start, end = (int(address, 16) // size for address in fields[0].split(b"-"))
+                entries = os.pread(server.fileno(), 8 * (end - start), 8 * start)
+                for page, entry in enumerate(memoryview(entries).cast("Q"), start):
+                    if entry >> 63:  # it is in memory
+                        ctypes.string_at(page * size, 1)
+
+
 def _stand_in(address: str, *words: str) -> NoReturn:
     with suppress(OSError), socket.socket(socket.AF_UNIX) as server:
         server.connect(address)
         socket.send_fds(server, [b"."], [0, 1, 2])
-        server.sendall(json.dumps([words, os.getcwd(), dict(os.environ)]).encode() + b"\n")
+        server.sendall(json.dumps([words, str(Path.cwd()), dict(os.environ)]).encode() + b"\n")
         if server.recv(1):
             os._exit((server.recv(1) or b"\1")[0])
     os.execv(sys.executable, [sys.executable, "-P", "-m", *words])
