@@ -120,7 +120,7 @@ def _main(source: str, output: str, parameters: str) -> NoReturn:
     import papermill
     from jupyter_client.kernelspec import KernelSpecManager
     from jupyter_client.manager import AsyncKernelManager
-    from jupyter_client.provisioning import LocalProvisioner
+    from jupyter_client.provisioning.local_provisioner import LocalProvisioner
 
     kernel = AsyncKernelManager(
         # With no folder to search, `python3` can only be this interpreter.

@@ -111,7 +111,7 @@ def _serve(listener: socket.socket) -> tuple[socket.socket, list[int], Any]:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # some imports ask whether there is a GPU
     os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")  # a kernel's
     gc.disable()
-    while 0 not in select.select([0, listener], [], [])[0]:
+    while 0 not in select.select([0, listener.fileno()], [], [])[0]:
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass

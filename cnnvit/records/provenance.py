@@ -5,6 +5,7 @@ import subprocess
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
+from typing import Any
 
 import numpy as np
 from cpuinfo import cpuinfo
@@ -51,7 +52,7 @@ def cores() -> int:
 @cache
 def hardware(accelerator: str | None) -> Hardware:
     # The whole search takes over a second, and keeps these three if this source has them.
-    info = getattr(cpuinfo, "_get_cpu_info_from_proc_cpuinfo", dict)()
+    info: dict[str, Any] = getattr(cpuinfo, "_get_cpu_info_from_proc_cpuinfo", dict)()
     if not all(map(info.get, ("brand_raw", "family", "model"))):
         info = cpuinfo.get_cpu_info()
     name = info.get("brand_raw") or platform.machine()

@@ -10,7 +10,7 @@ from typing import Any
 import matplotlib as mpl
 import matplotlib.figure
 from matplotlib.axes import Axes
-from matplotlib.layout_engine import PlaceHolderLayoutEngine
+from matplotlib.layout_engine import LayoutEngine, PlaceHolderLayoutEngine
 from matplotlib.lines import Line2D
 from PIL import Image
 
@@ -52,6 +52,8 @@ def theme() -> AbstractContextManager[Any]:
 
 class Figure(matplotlib.figure.Figure):
     """A Matplotlib Figure that shows itself in a notebook, where pyplot need not be imported."""
+
+    _layout_engine: LayoutEngine | None
 
     def savefig(self, *args: Any, **keywords: Any) -> None:
         if isinstance(self.get_layout_engine(), PlaceHolderLayoutEngine):
