@@ -139,6 +139,7 @@ def run(
 ) -> None:
     """Train, evaluate and time what a study lacks, then report."""
     _check_one_place(out, publish)
+    from cnnvit.pipeline import warm
     from cnnvit.pipeline.plan import make_plan
     from cnnvit.pipeline.run import run_here
 
@@ -147,7 +148,8 @@ def run(
     if not slurm:
         if asked:
             raise Refusal("--partition, --time, --gpus and --cpus are for a cluster: add --slurm.")
-        return run_here(make_plan(study, data or [], runs, retrain, out, publish, flags), jobs)
+        with warm.forking():
+            return run_here(make_plan(study, data or [], runs, retrain, out, publish, flags), jobs)
     if not find_spec("submitit"):
         raise Refusal("--slurm needs submitit: pip install submitit")
     from cnnvit.pipeline.slurm import Resources, check_cluster, submit_study
@@ -167,14 +169,18 @@ def report(
 ) -> None:
     """Rebuild the report from records, without torch or the data."""
     _check_one_place(out, publish)
-    from cnnvit.deploy.device_timings import take_timings
-    from cnnvit.pipeline.plan import follow_data
-    from cnnvit.pipeline.run import report
+    from cnnvit.pipeline import execute, warm
 
-    follow_data(*(opened := _open(study, runs)))
-    for path in timings or ():
-        print(f"Added the timings of {take_timings(*opened, path)}")
-    report(*opened, out, publish)
+    with warm.forking():
+        warm.preload(execute.REPORT)  # while this process does its own imports
+        from cnnvit.deploy.device_timings import take_timings
+        from cnnvit.pipeline.plan import follow_data
+        from cnnvit.pipeline.run import report
+
+        follow_data(*(opened := _open(study, runs)))
+        for path in timings or ():
+            print(f"Added the timings of {take_timings(*opened, path)}")
+        report(*opened, out, publish)
 
 
 @app.command()

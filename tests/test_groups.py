@@ -73,11 +73,14 @@ def patients(tmp_path_factory):
     root, rng, rows = tmp_path_factory.mktemp("patients"), np.random.default_rng(0), []
     for n in range(640):
         rare = n % 8 == 0
-        pixels = np.asarray(picture(n).resize((16, 16)), float) + [
-            14 * rare + rng.normal(0, 5),
-            0,
-            0,
-        ]
+        pixels = (
+            np.asarray(picture(n).resize((16, 16)), float)
+            + np.r_[
+                14 * rare + rng.normal(0, 5),
+                0,
+                0,
+            ]
+        )
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(root / f"={n}.png")
         rows.append((f"={n}.png", "=rare" if rare else "usual", f"p{n // 5}", n % 2))
     pd.DataFrame(rows, columns=["file", "finding", "patient", "side"]).to_csv(

@@ -9,6 +9,7 @@ from importlib.metadata import version
 import numpy as np
 import psutil
 import torch
+from joblib import Parallel, delayed
 
 from cnnvit import stopwatch
 from cnnvit.deploy import eager, script
@@ -46,6 +47,22 @@ def _entrants(runs: list[tuple[Job, Run]], machine: Machine) -> Iterator[Entrant
             yield Entrant(job, run, runtime, opener)
 
 
+def _memories_mib(entrants: list[Entrant], machine: Machine) -> list[float | None]:
+    """Each takes a process of its own, and a neighbour does not change its peak."""
+
+    def measure(entrant: Entrant) -> float | None:
+        if not entrant.run.export(entrant.runtime):
+            return eager.memory_mib(entrant.job, machine)
+        file, study = entrant.run.export_file(entrant.runtime), entrant.job.study
+        return script.memory_mib(file, study.recipe.image_size, study.evaluation.timing.threads)
+
+    together = Parallel(min(4, provenance.cores()), prefer="threads")
+    # PyTorch's are the slow ones, and are remembered for a model's other seeds.
+    first = {entrant.job.arch: entrant for entrant in entrants if entrant.runtime == "eager"}
+    together(map(delayed(measure), first.values()))
+    return list(together(map(delayed(measure), entrants)))
+
+
 def _others_cpu_seconds() -> float:
     times = psutil.cpu_times()
     return times.user + times.system + getattr(times, "nice", 0) - time.process_time()
@@ -67,14 +84,11 @@ def time_runs(runs: list[tuple[Job, Run]], machine: Machine) -> None:
         torch.set_num_threads(threads)
     busy_cores = max(0, _others_cpu_seconds() - others) / (time.perf_counter() - started)
 
-    for entrant, timing in zip(entrants, timings, strict=True):
-        job, run, runtime = entrant.job, entrant.run, entrant.runtime
+    memories = _memories_mib(entrants, machine)
+    for entrant, timing, memory in zip(entrants, timings, memories, strict=True):
+        run, runtime = entrant.run, entrant.runtime
         export = run.export(runtime)
         file = run.export_file(runtime) if export else run / WEIGHTS
-        if export:
-            memory = script.memory_mib(file, size, settings.threads)
-        else:
-            memory = eager.memory_mib(job, machine)
         record = TimingRecord(
             hardware=provenance.hardware(None) if export else machine.hardware,
             runtime=runtime,

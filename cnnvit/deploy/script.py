@@ -14,10 +14,13 @@ import platform
 import re
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +30,17 @@ from cnnvit.data.pixels import SUFFIXES, UNREADABLE, decode, is_litter, normalis
 from cnnvit.stopwatch import TURNS, Model, own_peak_mib, take_turns
 
 FORMAT, MODEL, ABOUT, SCRIPT = 1, "model.onnx", "model.json", "predict.py"
+READERS = min(8, os.cpu_count() or 1)  # each may hold a whole photo
 
 
-def open_model(file: Path | bytes, threads: int = 0) -> Model:
-    """With 0 threads, ONNX Runtime chooses."""
+def open_model(file: Path | bytes, threads: int = 0, spin: bool = True) -> Model:
+    """With 0 threads, ONNX Runtime chooses. Without `spin`, idle ones leave their cores."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    if not spin:
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
     return lambda images: session.run(None, {"images": images})[0]
 
@@ -66,18 +72,27 @@ def _images(paths: Sequence[Path]) -> Iterator[Path]:
         yield from sorted(inside) or [path]
 
 
+def _pixels(path: Path, steps: dict[str, Any]) -> Any:
+    if path.is_dir():
+        raise ValueError("there is no image in this folder")
+    return resize(decode(path, steps.get("reading", 1)), steps["image_size"])
+
+
 def predict(folder: Path, paths: Sequence[Path], as_json: bool) -> int:
     """Prints the labels, and returns the exit status: 1 if a file could not be read."""
     about, rows, status = read_export(folder), [], 0
-    model, steps = open_model(folder / MODEL), about["preprocessing"]
+    steps, readers = about["preprocessing"], ThreadPoolExecutor(READERS)
+    begun = ((path, readers.submit(_pixels, path, steps)) for path in _images(paths))
+    ahead = deque(islice(begun, 4 * READERS))
+    model = open_model(folder / MODEL, spin=False)
     width = max(map(len, ["label", *about["classes"]]))
     if not as_json:
         print(f"{'label':{width}}  confidence  path")
-    for path in _images(paths):
+    while ahead:
+        path, reading = ahead.popleft()
+        ahead.extend(islice(begun, 1))
         try:
-            if path.is_dir():
-                raise ValueError("there is no image in this folder")
-            pixels = resize(decode(path, steps.get("reading", 1)), steps["image_size"])
+            pixels = reading.result()
         except UNREADABLE as error:
             print(f"{path}: {getattr(error, 'strerror', None) or error}", file=sys.stderr)
             status = 1

@@ -30,6 +30,7 @@ KERNEL_OPTIONS = [
 # What is worth importing once for all the notebooks of a kind.
 JUPYTER = ("papermill", "ipykernel.kernelapp", "ipykernel.debugger", "threadpoolctl")
 TORCH = (*JUPYTER, "cnnvit.api.studies", "torch._dynamo", "cnnvit.report.figures.curves")
+SCREEN = (*TORCH, "cnnvit.api.screen", "cnnvit.training.linear", "timm")
 REPORT = (*JUPYTER, "cnnvit.report.report", "matplotlib.backends.backend_pdf")
 
 

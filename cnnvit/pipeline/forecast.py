@@ -1,13 +1,9 @@
 """What a funnel will download and how long it will take, told before any of it is done."""
 
-import os
 import timeit
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
-
-import requests
 
 from cnnvit.analysis.shelf import funnel_seconds, priced, ruled_out, run_seconds
 from cnnvit.data.cache import locate, prepare
@@ -15,7 +11,9 @@ from cnnvit.data.dataset import TEST_FRACTION, open_dataset
 from cnnvit.data.pixels import UNREADABLE
 from cnnvit.data.sources.forms import find_source
 from cnnvit.errors import OFFLINE, Refusal, counted, duration
-from cnnvit.pipeline.execute import executing
+from cnnvit.models.hub import in_reach, is_fetched
+from cnnvit.pipeline import warm
+from cnnvit.pipeline.execute import SCREEN, executing
 from cnnvit.records.formats import Shelf
 from cnnvit.records.provenance import cores, hardware
 from cnnvit.records.store import Store
@@ -24,24 +22,21 @@ from cnnvit.study.identity import Job
 from cnnvit.study.schema import Study
 
 DECODING = 2.5  # times the bare decoding, with the hash, the sketch and the resizing
-HUB_SECONDS = 3
 
 
 def forecast(study: Study, store: Store, source: str) -> str:
     """Bad data is refused first, and so is a shelf of which nothing can be fetched."""
+    warm.preload(SCREEN)
     counts, classes, decoding = _count(study, source)
-    if _is_offline():
-        names = [entry.repository for entry in study.models.values()]
-        if all(name and not _is_fetched(name) for name in names):
-            raise Refusal(
-                f"No checkpoint is here, and the Hugging Face Hub is not in reach. {OFFLINE}"
-            )
+    names = [entry.repository for entry in study.models.values()]
+    if all(names) and not any(map(is_fetched, names)) and not in_reach():
+        raise Refusal(f"No checkpoint is here, and the Hugging Face Hub is not in reach. {OFFLINE}")
     costs = priced(_shelf(study, store), classes)
     out = ruled_out(study, costs)
     lines = [f"{study.labels[arch]} is ruled out: {why}." for arch, why in out.items()]
     if not (left := {arch: cost for arch, cost in costs.items() if arch not in out}):
         raise Refusal("\n".join([*lines, "No model is left. Raise a limit, or add a model."]))
-    mib = sum(left[a].download_mib for a in left if not _is_fetched(study.models[a].repository))
+    mib = sum(left[a].download_mib for a in left if not is_fetched(study.models[a].repository))
     seconds = decoding + funnel_seconds(study, list(left.values()), counts, classes)
     return "\n".join(
         [
@@ -61,7 +56,7 @@ def time_left(jobs: Iterable[Job], store: Store) -> str:
         cost = _shelf(study.unscreened, store).costs[study.on_shelf(job.arch)]
         counts = {name: len(split) for name, split in splits.items()}
         seconds += run_seconds(study, cost, counts, job.spec.head == "frozen")
-    return f"Nothing to download, and about {duration(seconds)} of work on this machine."
+    return f"That is about {duration(seconds)} of work on this machine, with nothing to download."
 
 
 def _shelf(study: Study, store: Store) -> Shelf:
@@ -94,22 +89,3 @@ def _count(study: Study, source: str) -> tuple[dict[str, int], int, float]:
         len(found.classes),
         decoding,
     )
-
-
-def _is_offline() -> bool:
-    """The Hub's client would try each checkpoint for a minute, so it is told, in every notebook."""
-    from huggingface_hub import constants
-
-    if not constants.HF_HUB_OFFLINE:
-        with suppress(requests.ConnectionError, requests.Timeout):
-            requests.head(constants.ENDPOINT, timeout=HUB_SECONDS)
-            return False
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    return True
-
-
-def _is_fetched(repository: str) -> bool:
-    from huggingface_hub import try_to_load_from_cache
-
-    files = ("model.safetensors", "pytorch_model.bin") if repository else ()
-    return any(Path(str(try_to_load_from_cache(repository, file))).is_file() for file in files)

@@ -2,7 +2,6 @@
 
 import pickle
 import subprocess
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +13,8 @@ from cnnvit.data.cache import lost_classes, prepare
 from cnnvit.data.dataset import open_dataset
 from cnnvit.data.official import check_official
 from cnnvit.errors import Refusal, counted
+from cnnvit.pipeline import warm
+from cnnvit.pipeline.execute import TORCH
 from cnnvit.records.provenance import is_trusted
 from cnnvit.records.run import WEIGHTS
 from cnnvit.records.store import Store
@@ -110,7 +111,7 @@ class Plan:
             if to_score or any(job in to_train for job in own):
                 prepare(source, study.recipe.image_size, study)
                 opened = open_dataset(dataset.digest, study.recipe)
-                for line in opened.warnings(dataset):
+                for line in [] if study.screen else opened.warnings(dataset):  # or it was told
                     print(line)
                 if study.evaluation.official_corruptions:
                     check_official(
@@ -133,13 +134,30 @@ def make_plan(
     if out and publish:
         raise Refusal("publish writes the report to reports/STUDY/, so leave out `out`.")
     study = with_flags(load_study(study), flags or {})
-    sources = find_datasets(study, [d if d in NAMES else str(places.in_project(d)) for d in data])
+    data, store = (
+        [d if d in NAMES else str(places.in_project(d)) for d in data],
+        Store(places.runs(runs)),
+    )
+    if study.screen:
+        _foretell(study, store, data or list(study.data))
+    sources = find_datasets(study, data)
     if publish:
         from cnnvit.pipeline.publish import check_publishable
 
         check_publishable(study, list(sources))
     out = str(places.in_project(out)) if out else None
-    return Plan(study, sources, Store(places.runs(runs)), retrain, out, publish)
+    return Plan(study, sources, store, retrain, out, publish)
+
+
+def _foretell(study: Study, store: Store, sources: list[str]) -> None:
+    """Unless the funnel has screened this data already."""
+    from cnnvit.pipeline.forecast import forecast
+
+    if sources[1:]:
+        raise Refusal(f"{study.name} screens one data set at a time. Give --data once.")
+    bound = store.binding(study)
+    if not (bound and [*bound.sources] == sources and store.screening(study, bound.datasets[0])):
+        print(forecast(study, store, sources[0]))
 
 
 def _review(store: Store, jobs: list[Job], retrain: bool) -> None:
@@ -151,7 +169,7 @@ def _review(store: Store, jobs: list[Job], retrain: bool) -> None:
     )
     if not (doubtful or any(map(store.before_edit, jobs))):
         return
-    words = [sys.executable, "-P", "-m", "cnnvit.evaluation.review"]
+    words = warm.python("cnnvit.evaluation.review", imports=TORCH)
     task = pickle.dumps((store, jobs, retrain))
     done = subprocess.run(words, input=task, capture_output=True, check=False)
     if done.returncode:

@@ -21,6 +21,7 @@ from cnnvit.study.schema import Study
 
 SUBMISSION = "submission.json"
 FOLLOW_UPS = {
+    "funnel": "whole funnel",
     "seeds": "submission of the winners' seeds",
     "evaluate": "evaluation and export",
     "time": "timing and report",

@@ -1,5 +1,6 @@
 """The steps that supply what a study lacks, each by a notebook, and their order on one machine."""
 
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -11,12 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from cnnvit.data.cache import prepare
+from cnnvit.data.dataset import open_dataset
 from cnnvit.errors import Refusal, calmly
 from cnnvit.lock import locked
 from cnnvit.pipeline import settled, warm
-from cnnvit.pipeline.execute import REPORT, TORCH, Execution, executing
+from cnnvit.pipeline.execute import REPORT, SCREEN, TORCH, Execution, executing
+from cnnvit.pipeline.forecast import time_left
 from cnnvit.pipeline.plan import Plan, make_plan
-from cnnvit.pipeline.sharing import Slot, find_devices, share
+from cnnvit.pipeline.sharing import Slot, find_devices, memory_advice, share
 from cnnvit.pipeline.status import standings, summary
 from cnnvit.records.run import CHECKPOINT, NOTEBOOK, WEIGHTS
 from cnnvit.records.store import Store
@@ -61,7 +65,7 @@ def run_study(
     Report: .../report.html
     """
     named = data if isinstance(data, list) else [data] if data else []
-    with calmly("What was saved is kept, and the same call resumes."):
+    with calmly("What was saved is kept, and the same call resumes."), warm.forking():
         plan = make_plan(study, list(map(str, named)), runs, retrain, out, publish)
         run_here(plan, jobs)
     from cnnvit.report.report import load_report
@@ -72,22 +76,87 @@ def run_study(
 def run_here(plan: Plan, at_once: int | None) -> None:
     with warm.forking():
         with driving(plan):
+            plan = screened(plan) if plan.study.screen else plan
             plan.check()
             if told := settled.recall(plan):
                 print(f"Nothing has changed since the report was written.\n{told}")
                 return
             warm.preload(TORCH)
-            with checking_models(plan):
-                devices = find_devices() if plan.to_train() else {}
-            if plan.searching:
-                train(plan, plan.jobs, share(len(plan.local()), devices, at_once))
-                (plan := replace(plan)).check()
-            if plan.to_train():
-                train(plan, plan.jobs, share(len(plan.local()), devices, at_once))
+            plan = finals(plan, at_once) if plan.study.screen else train_all(plan, at_once)
             evaluate(plan)
-            time_models(plan)
+            if plan.study.is_timed:
+                time_models(plan)
         seen = settled.inputs(plan)
         settled.remember(plan, seen, report(plan.study, plan.store, plan.out, plan.publish))
+
+
+def train_all(plan: Plan, at_once: int | None) -> Plan:
+    with checking_models(plan):
+        devices = find_devices() if plan.to_train() else {}
+    if plan.searching:
+        train(plan, plan.jobs, share(len(plan.local()), devices, at_once, plan.local()))
+        (plan := replace(plan)).check()
+    if plan.to_train():
+        train(plan, plan.jobs, share(len(plan.local()), devices, at_once, plan.local()))
+    return plan
+
+
+def screened(plan: Plan) -> Plan:
+    """Executes a funnel's screen, unless it is stored, and returns the plan of its finalists."""
+    study, store, (name,) = plan.study, plan.store, plan.sources
+    data = open_dataset(
+        prepare(plan.sources[name], study.recipe.image_size, study).digest, study.recipe
+    )
+    store.bind(study, plan.sources)
+    found = store.screening(study, name, own=plan.retrain)
+    if not (found and found.is_current(data.split_digest)):
+        print(*data.warnings(name), "Screening the frozen models", sep="\n")
+        warm.preload(SCREEN)
+        with (
+            _executing(plan, "screen") as screen,
+            screen.output.with_suffix(".log").open("rb") as log,
+        ):
+            while screen.process.poll() is None:
+                with suppress(TimeoutExpired):
+                    screen.process.wait(WATCH_SECONDS)
+                for line in re.findall(r"\r(\d+ models.*)", log.read().decode(errors="replace")):
+                    print(f"  {line.strip()}")
+            screen.check()
+        found = store.screening(study, name)
+    for arch in found.unfetched if found else ():
+        print(f"{study.labels[arch]} is left out: {found and found.models[arch].dropped}")
+    return replace(plan, study=store.finals(study, name))
+
+
+def finals(plan: Plan, at_once: int | None) -> Plan:
+    """Trains a funnel's finalists, and goes on to another seed for as long as the choice is close.
+
+    They differ in cost, so each in turn gets all the cores.
+    """
+    while True:
+        study = plan.study
+        if left := plan.to_train():
+            print(time_left(left, plan.store))
+            warm.preload(SCREEN)
+            train(plan, plan.jobs, share(len(left), find_devices(), at_once or 1, left))
+        evaluate(plan)
+        if study.seeds == study.all_seeds or not _is_close(plan):
+            return plan
+        print("The choice is close, so the fine-tuned models get another seed.")
+        plan = replace(plan, study=study.finals(list(study.models), len(study.seeds) + 1))
+
+
+def _is_close(plan: Plan) -> bool:
+    from cnnvit.analysis.collect import collect
+    from cnnvit.analysis.findings import Findings
+    from cnnvit.analysis.funnel import is_close
+
+    tuned = {arch for arch, entry in plan.study.models.items() if entry.head != "frozen"}
+    if not tuned:
+        return False
+    samples = Findings(*collect(plan.study, plan.store)).contenders
+    means = {arch: samples[arch].mean for arch in plan.study.models}
+    return is_close(means, tuned, len(plan.study.seeds))
 
 
 def driving(plan: Plan) -> AbstractContextManager[None]:
@@ -146,6 +215,7 @@ def train(plan: Plan, jobs: list[Job], slots: list[Slot]) -> None:
                     # Only a completion record counts as success.
                     if (reason := execution.failure()) or not plan.store.own(job).is_complete:
                         failures.append(f"{job.title} failed: {reason or 'it ended unfinished.'}")
+                        failures[-1] += memory_advice(reason or "", len(slots))
                         tqdm.write(failures[-1])
             if time.monotonic() >= next_view:
                 started = time.process_time()

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from cnnvit.errors import Refusal
+from cnnvit.pipeline import warm
 from cnnvit.records.provenance import cores
 from cnnvit.study.identity import Job
 
@@ -42,7 +43,7 @@ class Slot:
 
 def find_devices() -> dict[str, float]:
     """Each device and its memory in GiB, asked of torch in another process."""
-    words = [sys.executable, "-P", "-m", "cnnvit.training.device"]
+    words = warm.python("cnnvit.training.device")
     answer = subprocess.run(words, capture_output=True, errors="replace", check=False)
     if answer.returncode:
         raise Refusal(f"PyTorch does not start here:\n{answer.stderr[-1000:]}")

@@ -19,7 +19,15 @@ from cnnvit.errors import Refusal
 from cnnvit.lock import locked
 from cnnvit.pipeline import queue
 from cnnvit.pipeline.plan import Plan, find_datasets
-from cnnvit.pipeline.run import checking_models, driving, evaluate, report, time_models, train
+from cnnvit.pipeline.run import (
+    checking_models,
+    driving,
+    evaluate,
+    report,
+    run_here,
+    time_models,
+    train,
+)
 from cnnvit.pipeline.sharing import Slot
 from cnnvit.records.files import write_atomic
 from cnnvit.records.run import CHECKPOINT, WEIGHTS
@@ -78,7 +86,10 @@ class Task:
         sources = find_datasets(study, list(self.plan.sources.values()))
         plan = replace(self.plan, study=study, sources=sources)
         slot = Slot("cuda" if self.asked.gpus else "cpu", self.asked.cpus)
-        if self.step == "train":
+        if self.step == "funnel":
+            os.environ.update(slot.environment())
+            run_here(plan, 1)
+        elif self.step == "train":
             own = [job for job in (*plan.jobs, *plan.trials) if job.spec.folder_name == self.run]
             if not own:
                 raise Refusal(f"{study.path} has changed, and no longer asks for {self.run}.")
@@ -110,6 +121,11 @@ def check_cluster(runs: Path) -> None:
 def submit_study(plan: Plan, asked: Resources) -> None:
     """Where only the report is left, which needs no cluster, this writes it."""
     study, store = plan.study, plan.store
+    if study.screen:  # each of its steps depends on the last, so it is one job
+        with locked(queue.folder(store) / "lock"):
+            ticket = queue.tickets(store).get(name := queue.follow_up(study, "funnel"))
+            number = (ticket and ticket.number) or _submit({name: Task(plan, asked, "funnel")})
+        return print(f"The funnel is job {number}. `cnnvit status` follows it.")
     with driving(plan), locked(queue.folder(store) / "lock"):
         # Slurm is asked first: a job that ends meanwhile is then seen as queued or as done.
         tickets = queue.tickets(store)

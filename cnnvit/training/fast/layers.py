@@ -89,8 +89,11 @@ def depthwise_in_fp32(module: nn.Conv2d, x: Tensor) -> Tensor:
 
 
 def _slow_in_bf16(module: nn.Module) -> TypeGuard[nn.Conv2d]:
-    depthwise = type(module) is nn.Conv2d and module.groups == module.in_channels > 1
-    return depthwise and (module.stride, module.kernel_size) != ((1, 1), (3, 3))
+    return (
+        type(module) is nn.Conv2d
+        and module.groups == module.in_channels > 1
+        and (module.stride, module.kernel_size) != ((1, 1), (3, 3))
+    )
 
 
 def _linear_module(module: nn.Linear, x: Tensor) -> Tensor:
