@@ -61,7 +61,7 @@ recipe:   # of the fine-tuning. Each model is fed its checkpoint's own mean and 
   flip: true  # set it to false if a mirrored image is another class, as with text
   validation_fraction: 0.2
 evaluation:   # the least that a choice needs. `cnnvit export` makes and scores the ONNX file
-  batch_size: 32
+  batch_size: 8
   noise_images: 60
   robustness_images: 200
   sweep: []

@@ -13,6 +13,7 @@ from cnnvit.records.formats import Screening
 FIRST_IMAGES, FIRST_A_CLASS, GROWTH = 160, 8, 3
 HOPELESS_ERRORS, HOPELESS_GAP = 1.5, 0.02  # behind the leader by both
 CONTENDER_GAP = 0.03  # further behind, fine-tuning is unlikely to turn the order
+MUCH_CHEAPER = 1.5
 SEED_GAP = 0.005  # about how far a second seed moves a mean
 
 
@@ -69,7 +70,10 @@ def finalists(screening: Screening, most: int) -> tuple[list[str], list[str]]:
     samples = {a: sample(screening, a) for a, own in screening.models.items() if own.correct}
     ranked = sorted(samples, key=lambda arch: -samples[arch].mean)
     chance = guessing(np.array(screening.labels))
-    cheapest = by_accuracy(samples, costs(screening)[list(SAME_COST)], chance, {}).arch
+    every = costs(screening)[list(SAME_COST)]
+    cheap = (MUCH_CHEAPER * every <= every.loc[ranked[0]]).any(axis=1)
+    worthwhile = {arch: samples[arch] for arch in ranked if cheap[arch] or arch == ranked[0]}
+    cheapest = by_accuracy(worthwhile, every, chance, {}).arch
     near = [a for a in ranked if samples[ranked[0]].mean - samples[a].mean <= CONTENDER_GAP]
     return list(dict.fromkeys([ranked[0], str(cheapest)])), near[:most]
 

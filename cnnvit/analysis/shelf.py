@@ -7,7 +7,7 @@ from cnnvit.analysis.selection import broken_limits
 from cnnvit.records.formats import Cost, Shelf
 from cnnvit.study.schema import Selection, Study
 
-# A model is measured in PyTorch, on this machine. Another runtime or device may be this much faster.
+# A model is measured in PyTorch, on this machine. Elsewhere it may be this much faster.
 ELSEWHERE = 4
 # In batched forward passes: a training step, and a pass in fp32.
 STEP, EXACT = 3.5, 1.7

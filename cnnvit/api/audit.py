@@ -30,7 +30,7 @@ REMEDIES = {
     BROKEN: "Replace or remove them, or write 'skip_broken: true' in the study.",
     LEAKS: "They flatter the scores. Keep each picture's copies in one split.",
     CONFLICTS: "One label of each is wrong. Remove that copy.",
-    SMALL: f"Each needs {FEWEST_SCORED} test images and some in each split. Add more, or --exclude.",
+    SMALL: f"Each needs {FEWEST_SCORED} test images. Add images, or use --exclude.",
     source.COMPANIONS: "They are left out.",
     source.NO_FILE: "They are left out. Add the files if you have them.",
     source.NO_ROW: "They are left out. Add rows to use them.",

@@ -84,9 +84,9 @@ def fit(
     """Trains the model, leaves the best epoch's weights in it, and returns a row an epoch.
 
     It writes no file. `seed` fixes order, augmentation and dropout; the weights start as given.
-    `loss(logits, labels)` replaces cross-entropy, and its care for uneven classes. `augment(images)` follows the
-    recipe's own augmentation, on (batch, 3, size, size) floats from 0 to 1. `on_epoch` is given
-    the rows so far.
+    `loss(logits, labels)` replaces cross-entropy, and its care for uneven classes.
+    `augment(images)` follows the recipe's own augmentation, on (batch, 3, size, size) floats from
+    0 to 1. `on_epoch` is given the rows so far.
 
     >>> recipe = cnnvit.load_study("demo", recipe={"epochs": 2}).recipe
     >>> data = cnnvit.load_data("digits", recipe)

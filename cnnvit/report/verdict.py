@@ -8,7 +8,7 @@ from cnnvit.analysis.intervals import ALPHA, difference, mean_interval
 from cnnvit.errors import counted
 from cnnvit.records.timings import noise, setting
 from cnnvit.report.blocks import Prose
-from cnnvit.report.words import CRITERIA, RUNTIMES, listing, where
+from cnnvit.report.words import CRITERIA, RUNTIMES, listing, percent_interval, where
 from cnnvit.study.schema import Study
 from cnnvit.study.values import LIBRARIES
 
@@ -132,13 +132,13 @@ def _screened(findings: Findings, chosen: str) -> Iterator[str]:
     own = mean_interval(samples[chosen], 0, 1)
     yield (
         f"Of {counted(tried, 'model')} tried, it has the best balanced accuracy without the test "
-        f"images: {min(1, own.estimate):.1%} (95% interval {100 * own.low:.1f} to {100 * own.high:.1f})."
+        f"images: {min(1, own.estimate):.1%} {percent_interval(own.low, own.high)}."
     )
     if rivals := [arch for arch in samples if arch != chosen and arch not in verdict.excluded]:
         second = max(rivals, key=lambda arch: samples[arch].mean)
         lead = difference(samples[chosen], samples[second])
         sure = "which is too large to be luck" if lead.low > 0 else "which may be luck"
-        yield f"It leads {contender(study, second)}, by {BALANCED.gap(lead)}, {sure}."
+        yield f"It leads {contender(study, second)} by {BALANCED.gap(lead)}, {sure}."
     if (cheap := str(findings.cheapest.arch)) != chosen:
         costs = [findings.figures.loc[arch] for arch in (cheap, chosen)]
         by = findings.cheapest.cheapest_in[0]
@@ -151,7 +151,7 @@ def _screened(findings: Findings, chosen: str) -> Iterator[str]:
             f"{unit.format(costs[1][by])}. To take that, add --arch {cheap} to `cnnvit export`."
         )
     else:
-        yield "No cheaper model ties with it."
+        yield "No model that ties with it is much cheaper."
     for arch, reasons in verdict.excluded.items():
         yield f"{evidence.label(arch)} is excluded: {'; '.join(reasons)}."
     if screening.unfetched:

@@ -50,6 +50,10 @@ def listing(items: Iterable[object]) -> str:
     return f"{', '.join(most)} and {last}" if most else last
 
 
+def percent_interval(low: float, high: float) -> str:
+    return f"(95% interval {100 * low:.1f} to {100 * high:.1f})"
+
+
 def settings(recipe: Recipe, **which: Any) -> str:
     """As in "lr 0.003, flip True". `which` is pydantic's `include` or `exclude`."""
     keys = recipe.model_dump(mode="json", exclude_none=True, **which)

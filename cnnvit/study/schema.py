@@ -362,7 +362,7 @@ class Study(StudyFile):
             if (own := whole.on_shelf(arch)) not in whole.models:
                 raise Refusal(f"{self.name} has no arch {arch!r}. {nearest(arch, whole.models)}")
             head, how = ("fitted", "fine-tuned") if own == arch else ("frozen", "frozen")
-            keys = {"head": head, "label": f"{whole.labels[own]}, {how}"}
+            keys = {"head": head, "label": f"{whole.labels[own]} ({how})"}
             models[arch] = whole.models[own].model_copy(update=keys)
         paired = {arch for arch in archs if whole.on_shelf(arch) in whole.self_normalised}
         return whole.model_copy(

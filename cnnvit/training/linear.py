@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedGroupKFold
+from threadpoolctl import threadpool_limits
 
 from cnnvit.metrics import Array, balancing, log_prior, log_softmax
 
@@ -13,6 +14,9 @@ STRENGTHS = (3, 15, 75, 375)  # scikit-learn's C, for features of length 1
 NEVER = -30.0  # the logit of a class that had no image to learn from
 
 
+@threadpool_limits.wrap(
+    limits=1
+)  # NumPy's, SciPy's and torch's threads would spin against each other
 def fit_heads(
     features: Array, labels: Array, classes: int, strengths: tuple[float, ...]
 ) -> list[tuple[Array, Array]]:

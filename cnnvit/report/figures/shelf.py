@@ -28,7 +28,7 @@ def shelf_map(table: pd.DataFrame, measure: str, best: Mapping[str, pd.Series]) 
             colour = COLOURS[1] if chosen else COLOURS[0]
             axis.plot(row[cost], row[measure], "o", color=colour, mfc="white" if early else colour)
             axis.annotate(
-                short(row["Model"].removesuffix(", frozen")),
+                short(row["Model"].removesuffix(" (frozen)")),
                 (row[cost], row[measure]),
                 (1.12 * row[cost], height),
                 va="center",

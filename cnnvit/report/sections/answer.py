@@ -18,7 +18,7 @@ from cnnvit.report.figures.rows import answer_bars
 from cnnvit.report.sections.screen import COSTS, shelf_plot
 from cnnvit.report.style import GREY, looks, short
 from cnnvit.report.verdict import cautions, in_short, stated, why_tied
-from cnnvit.report.words import CRITERIA, against_guessing, listing, where
+from cnnvit.report.words import CRITERIA, against_guessing, listing, percent_interval, where
 from cnnvit.study.datasets import TITLES, is_other_data
 from cnnvit.study.schema import Study
 
@@ -76,9 +76,8 @@ def answer(findings: Findings) -> Iterator[Block]:
     epochs = f"{'at most ' * bool(study.recipe.patience)}{counted(study.recipe.epochs, 'epoch')}"
     how = f"after {epochs}, over {counted(len(study.seeds), 'seed')} and"
     how = "for the finalists, over" if study.screen else how
-    yield Prose(
-        f"In detail, on {TITLES.get(name, name)}, {how} {evidence.data.counts['test']:,} test images:"
-    )
+    images = counted(evidence.data.counts["test"], "test image")
+    yield Prose(f"In detail, on {TITLES.get(name, name)}, {how} {images}:")
     if baseline := against_guessing(evidence.labels["test", "clean"]):
         yield Prose(baseline, "item")
     for measure in HEADLINES:
@@ -103,7 +102,7 @@ def _what_to_expect(findings: Findings, chosen: str) -> Iterator[str]:
     evidence, label = findings.evidence, findings.evidence.label
     top1, data = evidence.scores(chosen).mean(), evidence.dataset.name
     low, high = share_interval(evidence.scores(chosen).mean(axis=0), evidence.groups())
-    sure = f" (95% interval {100 * low:.1f} to {100 * high:.1f})" * bool(evidence.screening)
+    sure = f" {percent_interval(low, high)}" * bool(evidence.screening)
     name = "it" if evidence.screening else label(chosen)
     yield f"On {TITLES.get(data, data)}, {name} gets {top1:.1%} of the test images right{sure}."
     better: dict[str, list[str]] = {}
@@ -175,5 +174,5 @@ def _headline(findings: Findings, comparison: Comparison) -> str:
     gap = measure.gap(lead)
     if comparison.is_tie:
         told = f"a tie. {first} has {ours} and {second} {theirs}, a gap of {gap}."
-        return f"{about}: {told} {why_tied(comparison)}"
+        return f"{about}: {told}" + f" {why_tied(comparison)}" * (not evidence.screening)
     return f"{about}: {first} leads with {ours} against {second}'s {theirs}, a gap of {gap}."

@@ -40,14 +40,15 @@ def word_dropout(module: nn.Dropout, x: Tensor) -> Tensor:
 
 
 def conv_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A linear layer over (batch, tokens, width) as a 1x1 convolution, without copying.
+    """A linear layer over tokens, in a row or a grid, as a 1x1 convolution, without copying.
 
     In fp32 torch gives linear layers to MKL, which is slow on AMD CPUs, and convolutions to oneDNN.
     """
-    if x.ndim != 3:
+    if x.ndim not in (3, 4):
         return functional.linear(x, weight, bias)
-    pixels = x.unsqueeze(1).permute(0, 3, 1, 2)
-    return functional.conv2d(pixels, weight[:, :, None, None], bias).permute(0, 2, 3, 1).squeeze(1)
+    pixels = (x.unsqueeze(1) if x.ndim == 3 else x).permute(0, 3, 1, 2)
+    result = functional.conv2d(pixels, weight[:, :, None, None], bias).permute(0, 2, 3, 1)
+    return result.squeeze(1) if x.ndim == 3 else result
 
 
 def _class_token_swap(model: nn.Module, machine: Machine) -> dict[nn.Module, Forward]:
