@@ -20,7 +20,7 @@ from cnnvit.metrics import balanced_top1, balancing
 
 SEEDS, FALL = (0, 1, 2), 0.4
 KEYS = {"image_size": 64, "batch_size": 32, "validation_fraction": 0.3, "crop_padding": 0}
-MODELS = {
+MODELS: dict[str, Any] = {
     "pretrained": ("timm:mobilenetv3_small_100.lamb_in1k", {}, {"epochs": 6, "lr": 1e-3}),
     "scratch": ("cnn", {"widths": [16, 32], "depths": [1, 1]}, {"epochs": 6, "lr": 3e-3}),
 }

@@ -6,53 +6,63 @@ screen: {finalists: 2}
 seeds: [1, 2, 3]   # the later ones run only while the choice is close
 models:
   mobilenet:
-    model: timm:mobilenetv3_small_100.lamb_in1k
+    model: timm:mobilenetv3_small_100
+    weights: lamb_in1k
     label: MobileNetV3-Small
     licence: Apache-2.0
   mobilenet-v4:
-    model: timm:mobilenetv4_conv_small.e2400_r224_in1k
+    model: timm:mobilenetv4_conv_small
+    weights: e2400_r224_in1k
     label: MobileNetV4-Small
     licence: Apache-2.0
   mobilenet-large:
-    model: timm:mobilenetv3_large_100.ra_in1k
+    model: timm:mobilenetv3_large_100
+    weights: ra_in1k
     label: MobileNetV3-Large
     licence: Apache-2.0
   efficientnet:
-    model: timm:efficientnet_b0.ra_in1k
+    model: timm:efficientnet_b0
+    weights: ra_in1k
     label: EfficientNet-B0
     licence: Apache-2.0
   resnet:
-    model: timm:resnet18.tv_in1k
+    model: timm:resnet18
+    weights: tv_in1k
     label: ResNet18
     licence: BSD-3-Clause
   resnet50:
-    model: timm:resnet50.a1_in1k
+    model: timm:resnet50
+    weights: a1_in1k
     label: ResNet50
     licence: Apache-2.0
   vit-tiny:
-    model: timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k
+    model: timm:vit_tiny_patch16_224
+    weights: augreg_in21k_ft_in1k
     label: ViT-Tiny
     licence: Apache-2.0
-    recipe: {lr: 1e-4}
+    recipe: {lr: 5e-5}
   vit-small:
-    model: timm:vit_small_patch16_224.augreg_in21k_ft_in1k
+    model: timm:vit_small_patch16_224
+    weights: augreg_in21k_ft_in1k
     label: ViT-Small
     licence: Apache-2.0
-    recipe: {lr: 1e-4}
+    recipe: {lr: 5e-5}
   convnext:
-    model: timm:convnext_tiny.fb_in22k
+    model: timm:convnext_tiny
+    weights: fb_in22k
     label: ConvNeXt-Tiny
     licence: Apache-2.0
-    recipe: {lr: 1e-4}
+    recipe: {lr: 5e-5}
   dinov2:
-    model: timm:vit_small_patch14_dinov2.lvd142m
+    model: timm:vit_small_patch14_dinov2
+    weights: lvd142m
     label: DINOv2-Small
     licence: Apache-2.0
-    recipe: {lr: 1.5e-5}
+    recipe: {lr: 1e-5}
 recipe:   # of the fine-tuning. Each model is fed its checkpoint's own mean and deviation
   epochs: 4
-  batch_size: 32
-  lr: 5e-4
+  batch_size: 16
+  lr: 3e-4
   warmup_fraction: 0.1
   weight_decay: 0.01
   image_size: 160

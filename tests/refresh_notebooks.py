@@ -25,13 +25,14 @@ REPLAYED = (
     "tour",
     "data",
 )
-LIVE = ("train", "evaluate", "export", "latency")
+LIVE = ("train", "evaluate", "export", "latency", "screen")
 
 
 def twin(name):
     notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4)
     tagged = [cell.metadata.get("tags") == ["parameters"] for cell in notebook.cells]
-    injected = nbformat.v4.new_code_cell('# Parameters\nstudy = "tests/tiny.yaml"', id="injected")
+    source = f'# Parameters\nstudy = "tests/{"funnel" if name == "screen" else "tiny"}.yaml"'
+    injected = nbformat.v4.new_code_cell(source, id="injected")
     notebook.cells.insert(tagged.index(True) + 1, injected)
     return notebook
 
@@ -40,7 +41,8 @@ def leave_work(name, store, study):
     """Takes from a finished study whatever this notebook makes."""
     run = store.own(store.jobs(study)[0])
     made = {"train": "", "evaluate": "eval", "export": "exports", "latency": "timing"}
-    shutil.rmtree(run / made[name])
+    if name in made:
+        shutil.rmtree(run / made[name])
 
 
 def refresh(name, scratch):
@@ -48,7 +50,7 @@ def refresh(name, scratch):
     from cnnvit.study.load import load_study
 
     os.environ.update(CNNVIT_RUNS=str(scratch / "runs"), CNNVIT_CACHE=str(scratch / "cache"))
-    if name in LIVE:
+    if name in LIVE[:-1]:
         study = load_study(TINY)
         leave_work(name, complete_study(study, Store(scratch / "runs")), study)
     path = ROOT / ("tests/twins" if name in LIVE else "notebooks") / f"{name}.ipynb"

@@ -71,8 +71,11 @@ def test_a_file_that_could_be_either_is_refused_unless_its_config_tells(tmp_path
         (f"extends: demo\n{NEW}", {"new"}),
         (f"extends: demo\n{NEW}{PAIR}", set()),
         (f"extends: base.yaml\n{NEW}", set()),
-        (f"extends: photos\n{NEW}", {"new"}),
-        ("extends: photos\nmodels: {resnet: {label: R, weights: 'timm:resnet18.a1'}}", {"resnet"}),
+        (f"extends: photos-plain\n{NEW}", {"new"}),
+        (
+            "extends: photos-plain\nmodels: {resnet: {label: R, weights: 'timm:resnet18.a1'}}",
+            {"resnet"},
+        ),
         ("extends: lightweight-small", set()),
     ],
 )

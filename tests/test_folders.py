@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -194,6 +195,24 @@ def test_limits_are_refused_by_name(flat, tmp_path, monkeypatch):
     Image.new("1", (20_000, 10_000)).save(flat / "bus/huge.png")
     with pytest.raises(Refusal, match=r"bus/huge\.png: .*exceeds limit"):
         prepare(str(flat), 32)
+
+
+def test_a_zip_that_windows_packed_with_deflate64_says_to_unpack_it(flat, tmp_path):
+    zipped = Path(shutil.make_archive(tmp_path / "z", "zip", flat))
+    method = re.compile(rb"(?s)(PK\x01\x02.{6})\x08\x00")  # in each entry of its directory
+    zipped.write_bytes(method.sub(rb"\1\t\0", zipped.read_bytes()))
+    with pytest.raises(Refusal, match=r"Deflate64\. Unpack it yourself"):
+        prepare(str(zipped), 32)
+
+
+def test_thousands_of_copies_fit_on_a_screen_and_go_whole_into_a_file(tmp_path, capsys):
+    flat = fill(tmp_path, {"bus": 20, "train": 30})
+    for n in range(2000):
+        shutil.copy(flat / "bus/0.png", flat / f"train/copy{n}.png")
+    assert main(["data", str(flat)]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) < 20 and max(map(len, lines[:-1])) < 120
+    assert Path(lines[-1].partition(": ")[2]).read_text().count("copy") == 2000
 
 
 def test_a_zip_writes_nothing_outside_the_cache(flat, tmp_path):

@@ -160,7 +160,7 @@ def test_a_model_that_does_not_fit_is_refused_before_training(tmp_path, entry, t
 
 def test_shipped_tags_exist_and_transfer_is_of_like_size():
     assert matched_costs(load_study("transfer"), 100)["params_gap"].max() < 0.1
-    for name in ("lightweight", "transfer", "photos"):
+    for name in ("lightweight", "transfer", "photos-plain"):
         for entry in filter(lambda e: e.weights, load_study(name).models.values()):
             library, _, model = entry.model.partition(":")
             if library == "timm":

@@ -1,5 +1,7 @@
+import sys
+
 import pytest
-from helpers import write_study
+from helpers import command, write_study
 from hypothesis import given, strategies as st
 
 from cnnvit.errors import Refusal
@@ -186,3 +188,35 @@ def test_a_fingerprint_is_the_same_on_every_python(tmp_path):
 def test_other_images_never_carry_a_built_in_name():
     assert name_data("CIFAR-100", "0" * 64, 100).name == "own-CIFAR-100"
     assert name_data("download", BUILT_IN["cifar100"].digest, 100).name == "cifar100"
+
+
+NESTED = "&a0 [x,x,x,x,x,x,x,x,x]"
+for depth in range(1, 10):
+    NESTED = f"&a{depth} [{NESTED}" + f",*a{depth - 1}" * 8 + "]"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap on memory")
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        (f"extends: demo\ntitle: {NESTED}", "over 100,000 values"),
+        ("title: " + "[" * 5000 + "]" * 5000, "nested over 32 deep"),
+        ("extends: demo\nrecipe: &a {jitter: *a}", "the alias *a is inside itself"),
+        ("extends: demo\n#" + "x" * 2**18, "at most 256 KiB"),
+        ("extends: mine.yaml", "the study names itself"),
+    ],
+    ids=["aliases", "depth", "circle", "size", "itself"],
+)
+def test_a_study_past_a_limit_is_refused_within_caps_on_memory_and_time(text, told, tmp_path):
+    script = "import resource as r, sys, cnnvit; r.setrlimit(r.RLIMIT_DATA, (2**29, 2**29))\n"
+    script += "r.setrlimit(r.RLIMIT_CPU, (20, 20)); cnnvit.load_study(sys.argv[1])"
+    output = command(sys.executable, "-c", script, write_study(tmp_path, text))[1]
+    assert "Refusal" in output.splitlines()[-1] and told in output
+
+
+def test_ordinary_aliases_and_a_tagged_name_over_inherited_weights_work(tmp_path):
+    text = "extends: photos\nmodels:\n  resnet: &r {model: 'timm:resnet34.a1_in1k'}\n  again: *r"
+    models = load_study(write_study(tmp_path, text)).models
+    assert {(models[a].model, models[a].weights) for a in ("resnet", "again")} == {
+        ("timm:resnet34", "a1_in1k")
+    }

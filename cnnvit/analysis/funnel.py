@@ -12,7 +12,7 @@ from cnnvit.records.formats import Screening
 
 FIRST_IMAGES, FIRST_A_CLASS, GROWTH = 160, 8, 3
 HOPELESS_ERRORS, HOPELESS_GAP = 1.5, 0.02  # behind the leader by both
-CONTENDER_GAP = 0.03  # further behind, fine-tuning is unlikely to turn the order
+CONTENDER_GAP = 0.01  # behind the leader: a model further back is not worth the time of tuning
 MUCH_CHEAPER = 1.5
 SEED_GAP = 0.005  # about how far a second seed moves a mean
 
@@ -25,38 +25,38 @@ def rounds(images: int, classes: int) -> list[int]:
     return [*counts[:-1], images]
 
 
-def hopeless(
-    correct: Mapping[str, Array], labels: Array, kept: int
-) -> dict[str, tuple[str, float]]:
-    """Those to drop after a round, each with the leader and its gap. The best `kept` stay."""
+def hopeless(correct: Mapping[str, Array], labels: Array, kept: int) -> dict[str, float]:
+    """Those to drop after a round, with their gaps to the leader. The best `kept` stay."""
     scores = {arch: own * balancing(labels) for arch, own in correct.items()}
     leader, *others = sorted(scores, key=lambda arch: -scores[arch].mean())
     gaps = {arch: scores[leader] - scores[arch] for arch in others[kept - 1 :]}
     return {
-        arch: (leader, float(gap.mean()))
+        arch: float(gap.mean())
         for arch, gap in gaps.items()
         if gap.mean() > max(HOPELESS_GAP, HOPELESS_ERRORS * gap.std() / np.sqrt(len(gap)))
     }
 
 
-def ticks(text: str) -> Array:
-    return np.array(list(text), int)
-
-
 def sample(screening: Screening, arch: str, held: Array | None = None) -> Sample:
     """Balanced accuracy over the training and validation images, by cross-validation.
 
-    `held` is (seeds, validation images), the correctness of runs that began with this model. What
-    they gain there over the frozen model is added. That pairs like with like, where one small
-    validation split alone would rank the models by luck.
+    `held` is (seeds, validation images), the correctness of runs that began with this model. The
+    figure is then theirs, corrected for how easy the frozen model found those images beside the
+    rest: a regression estimate, which has less luck in it than one small split.
     """
-    own, labels = screening.models[arch], np.array(screening.labels)
-    cells = ticks(own.correct)[None].astype(float)
+    labels = np.array(screening.labels)
+    cells = np.array([list(screening.models[arch].correct)], float)
     if held is not None:
-        last = labels[-held.shape[1] :]
+        last, frozen = labels[-held.shape[1] :], cells[0, -held.shape[1] :]
+        shared = np.cov(held.mean(axis=0), frozen)
+        slope = np.clip(shared[0, 1] / shared[1, 1], 0, 1) if shared[1, 1] else 0
+        rest = held - slope * frozen
+        # A class's mean of the rest counts for all its images; one without any takes the overall.
+        means = pd.Series(rest.mean(axis=0)).groupby(last).mean()
+        own = means.reindex(labels).fillna(rest.mean()).to_numpy()
+        cells = np.repeat(slope * cells + own, len(held), axis=0)
         worth = np.bincount(labels)[last] / np.bincount(last)[last]
-        cells = np.repeat(cells, len(held), axis=0)
-        cells[:, -len(last) :] += worth * (held - ticks(own.held))
+        cells[:, -len(last) :] += worth * (rest - own[-len(last) :])
     return balanced_sample(cells, labels, np.array(screening.owners) if screening.owners else None)
 
 

@@ -56,6 +56,6 @@ def funnel_seconds(
         cost.batched_ms for cost in slowest
     )
     typical = slowest[len(slowest) // 2]
-    runs = [(1.3, True), (0 if study.screen.quick else (1 + study.screen.finalists) / 2, False)]
+    runs = [(1.3, True), (0 if study.screen.quick else (2 + study.screen.finalists) / 3, False)]
     finals = sum(count * run_seconds(study, typical, counts, frozen) for count, frozen in runs)
     return 3 * SECONDS_A_STEP + screen / 1e3 + finals

@@ -121,7 +121,7 @@ class Audit:
         """A row of training images for each of the first 40 classes."""
         from cnnvit.report.figures.pictures import picture_rows
 
-        train, rows = self.data["train"], {}
+        train, rows = self.data["train"], dict[str, Any]()
         for label, (name, count) in enumerate(self.counts.sum(axis=1)[:MOST_DRAWN].items()):
             own = train[train.labels == label]
             rows[f"{name} ({count:,})"] = own[spread(len(own), A_CLASS)].images if own else []
@@ -134,7 +134,8 @@ class Audit:
         pairs = [{self._label(n): n for n in names} for names in self.contents.conflicts]
         shown = [each for own in pairs[: MOST_DRAWN // 2] for each in list(own.items())[:2]]
         images = [self.data[s][n].images[0] for s, n in (self._places[path] for _, path in shown)]
-        return captioned(images, *zip(*shown, strict=True)) if shown else None
+        labels, files = ([each[place] for each in shown] for place in (0, 1))
+        return captioned(images, labels, files) if shown else None
 
     def as_json(self) -> dict[str, Any]:
         contents, counts, sizes = self.contents, self.counts, self.counts.sum(axis=1)

@@ -16,7 +16,7 @@ from cnnvit.data.cache import locate, prepare
 from cnnvit.data.dataset import Dataset, open_dataset
 from cnnvit.deploy.eager import eager
 from cnnvit.errors import OFFLINE, Refusal, calmly
-from cnnvit.metrics import Array, balanced_top1
+from cnnvit.metrics import balanced_top1
 from cnnvit.models.budget import build_arch, check_logits
 from cnnvit.models.cost import count_macs, count_params
 from cnnvit.models.pretrained import published_classes
@@ -51,9 +51,9 @@ def measure_shelf(
 
     It needs no image, and downloads nothing.
 
-    >>> small = {"screen": {}, "budget": None, "selection": {"max_params": 40_000}}
-    >>> cnnvit.measure_shelf(cnnvit.load_study("demo", **small))["ruled_out"].str[-22:].tolist()
-    ['over max_params 40,000', 'over max_params 40,000']
+    >>> study = cnnvit.load_study("demo", screen={}, budget=None, selection={"max_params": 9000})
+    >>> cnnvit.measure_shelf(study).at["vit", "ruled_out"]
+    '... parameters, over max_params 9,000'
     """
     (study, store), machine = _opened(study, runs), choose_machine(device)
     if not ((shelf := store.shelf(study)) and shelf.hardware == machine.hardware):
@@ -111,8 +111,8 @@ def screen_study(
     a part. Returns a row a model, with the reason if it was dropped.
 
     >>> study = cnnvit.load_study("demo", screen={}, budget=None)
-    >>> cnnvit.screen_study(study)[["images", "dropped"]].values.tolist()
-    [[1438, ''], [1438, '']]
+    >>> cnnvit.screen_study(study)["images"].tolist()
+    [1438, 1438]
     """
     (study, store), machine = _opened(study, runs), choose_machine(device)
     bound = store.binding(study)
@@ -132,16 +132,12 @@ def screen_study(
     return table.sort_values(["images", "accuracy"], ascending=False)
 
 
-def _text(correct: Array) -> str:
-    return "".join(map(str, correct.astype(int)))
-
-
 def _screen(
     study: Study, name: DataName, dataset: Dataset, machine: Machine, store: Store
 ) -> Iterator[str]:
     shelf = store.shelf(study)
     assert study.screen and shelf
-    costs, left, unfetched = priced(shelf, name.classes), {}, []
+    costs, left, unfetched = priced(shelf, name.classes), {}, list[str]()
     found = {a: Screened(cost=costs[a], dropped=why) for a, why in ruled_out(study, costs).items()}
     keep_freed_memory()
     for arch in (arch for arch in study.models if arch not in found):
@@ -167,14 +163,13 @@ def _screen(
             accuracy = round(balanced_top1(labels, correct[arch]), 9)
             found[arch] = Screened(cost=costs[arch], images=count, accuracy=accuracy)
         behind = funnel.hopeless(correct, labels, study.screen.finalists)
-        for arch, (leader, gap) in behind.items() if count < len(pool.order) else ():
-            why = f"{100 * gap:.1f} points behind {study.labels[leader]} on {count:,} images"
+        for arch, gap in behind.items() if count < len(pool.order) else ():
+            why = f"{100 * gap:.1f} points behind"
             found[arch] = found[arch].model_copy(update={"dropped": why, "behind": gap})
             del left[arch]
-    for arch, frozen in left.items():
-        held = frozen.fit()[1].argmax(dim=1).numpy() == dataset["validation"].labels
-        ticks = {"correct": _text(correct[arch][np.argsort(pool.order)]), "held": _text(held)}
-        found[arch] = found[arch].model_copy(update=ticks)
+    for arch in left:
+        ticks = "".join(map(str, correct[arch][np.argsort(pool.order)].astype(int)))
+        found[arch] = found[arch].model_copy(update={"correct": ticks})
 
     screening = Screening(
         hardware=shelf.hardware,

@@ -174,6 +174,8 @@ def is_cached(digest: str, recipe: Recipe) -> bool:
 
 def open_dataset(digest: str, recipe: Recipe) -> Dataset:
     folder = cached_folder(digest, recipe.image_size)
+    if not folder.is_dir():
+        raise Refusal(f"{folder} has gone from the cache. `cnnvit run` decodes the images again.")
     try:
         contents = json.loads((folder / CONTENTS).read_bytes())
         plain = digest in PUBLISHED or (folder / AS_PUBLISHED).exists()

@@ -65,17 +65,17 @@ def decode_source(source: Source, size: int, folder: Path) -> Contents:
     hashes = np.frombuffer(b"".join(row.pixel_hash for row in rows), np.uint8).reshape(-1, 32)
     splits = np.repeat(range(len(parts)), list(map(len, parts.values())))
     found, names = kin.find(sketches, hashes, labels), [row.name for row in rows]
-    owners = {}
+    columns: dict[str, Array] = {"labels": labels, "hashes": hashes}
     if any(part.owners for part in source.parts.values()):
         # Numbered as they come, so that their names play no part. An empty cell is no group.
         numbers = pd.factorize(pd.Series([row.owner or n for n, row in enumerate(rows)]))[0]
         whole.update(b"groups:" + numbers.astype("<i8").tobytes())
-        owners = {"owners": kin.joined(numbers, found.copies)}
+        columns["owners"] = kin.joined(numbers, found.copies)
     for number, split in enumerate(parts):
         own = splits == number
         families = (found.alikes if split == UNSPLIT else found.copies)[own]
         related = len(set(families)) < len(families) or (split == UNSPLIT and found.any_alike)
-        each = {k: v[own] for k, v in {"labels": labels, "hashes": hashes, **owners}.items()}
+        each: dict[str, Any] = {name: values[own] for name, values in columns.items()}
         np.savez(folder / f"{split}.npz", families=families, related=related, **each)
     return Contents(
         digest=whole.hexdigest(),

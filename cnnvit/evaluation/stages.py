@@ -86,9 +86,8 @@ def _evaluate_stage(stage: Stage, scorers: dict[Run, Scorer], dataset: Dataset) 
         whole = {key: [*map(np.concatenate, zip(*v, strict=True))] for key, v in pieces.items()}
         temperature, prior = None, run.completion().log_prior
         if stage.kind == "clean":
-            temperature = fit_temperature(
-                *whole[stage.variant, "validation", "clean"], log_prior=prior
-            )
+            logits, labels = whole[stage.variant, "validation", "clean"]
+            temperature = fit_temperature(logits, labels, prior)
             for (_, split, condition), (logits, labels) in list(whole.items()):
                 scaled = logits.astype(np.float64) / temperature
                 whole[scaled_variant(stage.variant), split, condition] = [scaled, labels]

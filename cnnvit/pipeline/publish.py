@@ -24,11 +24,17 @@ from cnnvit.report.report import load_report
 from cnnvit.study.datasets import DataName, is_other_data
 from cnnvit.study.schema import Study
 
-NOTEBOOKS = ("aggregate", "robustness", "gallery", "select")
+NOTEBOOKS = ("aggregate", "gallery", "robustness", "select")
 UNPUBLISHED = ("gallery",)  # it shows the data set's own images
 ESSAY = "essay"  # a page of its own, for a study that bears it out
 NOT_BORNE_OUT = "The essay says that"  # how its refusal of any other study starts
-OPTIONAL = ["figures/*", "tables/*", f"{ESSAY}.html", *(f"{n}.ipynb" for n in (*NOTEBOOKS, ESSAY))]
+OPTIONAL = [
+    "mistakes*.csv",
+    "figures/*",
+    "tables/*",
+    f"{ESSAY}.html",
+    *(f"{n}.ipynb" for n in (*NOTEBOOKS, ESSAY)),
+]
 BULKY = (".pdf", ".ipynb")  # left out of a published report, to save room in the repository
 
 

@@ -154,7 +154,7 @@ def _is_close(plan: Plan) -> bool:
     tuned = {arch for arch, entry in plan.study.models.items() if entry.head != "frozen"}
     if not tuned:
         return False
-    samples = Findings(*collect(plan.study, plan.store)).contenders
+    samples = Findings(collect(plan.study, plan.store)[0]).contenders
     means = {arch: samples[arch].mean for arch in plan.study.models}
     return is_close(means, tuned, len(plan.study.seeds))
 

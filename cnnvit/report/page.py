@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from html import escape
 from importlib.resources import files
+from itertools import takewhile
 
 from jinja2 import Environment
 from markdown_it import MarkdownIt
@@ -11,7 +12,7 @@ from nbformat import NotebookNode
 
 from cnnvit.study.schema import Study
 
-HIDDEN_TAG = "not-in-report"
+HIDDEN_TAG, SECTION = "not-in-report", "report.section("
 
 
 def render_page(
@@ -34,10 +35,11 @@ def render_page(
 
 
 def _parts(notebook: NotebookNode) -> Iterator[str]:
-    for cell in notebook.cells:
-        if HIDDEN_TAG in cell.metadata.get("tags", ()):
-            continue
-        if cell.cell_type == "markdown":
+    """A question is left out if the sections that would answer it do not apply to the study."""
+    cells = [cell for cell in notebook.cells if HIDDEN_TAG not in cell.metadata.get("tags", ())]
+    for place, cell in enumerate(cells):
+        answers = list(takewhile(lambda c: c.source.startswith(SECTION), cells[place + 1 :]))
+        if cell.cell_type == "markdown" and (not answers or any(c.outputs for c in answers)):
             yield MarkdownIt().render(cell.source)
         for output in cell.get("outputs", ()):
             if "image/png" in (data := output.get("data", {})):

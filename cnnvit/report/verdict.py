@@ -77,9 +77,11 @@ def in_short(findings: Findings) -> str:
     return label(verdict.arch) + ", by an unproven lead" * bool(verdict.unproven)
 
 
-def why_tied(comparison: Comparison) -> str:
+def why_tied(comparison: Comparison, advise: bool = True) -> str:
     """An interval is for one comparison, so it can leave out zero in a tie."""
     told = "With so many comparisons, that may be chance. " * (comparison.interval.p_value < ALPHA)
+    if not advise:
+        return told
     if comparison.seeds_needed:
         return f"{told}About {comparison.seeds_needed} seeds for each model would settle it."
     if not comparison.interval.covers_seeds:

@@ -1,5 +1,6 @@
 """Reads a study file: finds it, merges what it extends, and validates it."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -220,6 +221,8 @@ def _check_size(path: Path, events: Iterable[Event]) -> None:
 def merge(parent: dict[str, Any], child: dict[str, Any], at: tuple[str, ...]) -> dict[str, Any]:
     """Mappings merge key by key, anything else replaces, and null removes."""
     merged = dict(parent)
+    if at[:-1] == ("models",) and re.match(r"timm:.*\.", str(child.get("model"))):
+        merged.pop("weights", None)  # the name has a tag of its own
     for key, value in child.items():
         if value is None:
             _check_removal(key, parent, at)

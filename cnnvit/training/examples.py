@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cnnvit.data.dataset import Split
 
-RESIDENT_BYTES = 2**29
+RESIDENT_BYTES = 2**28
 CARD_SHARE = 0.2  # of its free memory
 UPLOAD = 512  # images at a time
 

@@ -5,18 +5,16 @@ import warnings
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedGroupKFold
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from cnnvit.metrics import Array, balancing, log_prior, log_softmax
 
 FOLDS = 5
 STRENGTHS = (3, 15, 75, 375)  # scikit-learn's C, for features of length 1
+THREADS = ThreadpoolController()
 NEVER = -30.0  # the logit of a class that had no image to learn from
 
 
-@threadpool_limits.wrap(
-    limits=1
-)  # NumPy's, SciPy's and torch's threads would spin against each other
 def fit_heads(
     features: Array, labels: Array, classes: int, strengths: tuple[float, ...]
 ) -> list[tuple[Array, Array]]:
@@ -33,7 +31,9 @@ def fit_heads(
         weight, bias = np.zeros((classes, len(mean)), np.float32), np.full(classes, NEVER, "f")
         bias[known] = 0
         if known[1:].size:
-            with warnings.catch_warnings(action="ignore"):  # of few images, or of slow convergence
+            # NumPy's, SciPy's and torch's threads would spin against each other. The warnings are
+            # of few images, or of slow convergence.
+            with THREADS.limit(limits=1), warnings.catch_warnings(action="ignore"):
                 regression.set_params(C=strength).fit(scaled, labels)
             fitted = known[-len(regression.coef_) :]  # of two classes, only the second has a row
             weight[fitted], bias[fitted] = regression.coef_ / scale, regression.intercept_

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from io import FileIO
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -46,7 +47,7 @@ def walk(folder: Path) -> list[Path]:
 
 
 def in_folder(folder: Path, paths: list[Path]) -> Files:
-    return {path.parts[len(folder.parts) :]: partial(path.open, "rb") for path in paths}
+    return {path.parts[len(folder.parts) :]: partial(FileIO, path) for path in paths}
 
 
 def in_zip(path: Path) -> Files:

@@ -40,6 +40,8 @@ def accuracy(findings: Findings) -> Iterator[Block]:
         table["Clean top-5 (%)"] = 100 * findings.by_seed("top5").mean()
     table["Clean macro F1 (%)"] = 100 * findings.by_seed("macro_f1").mean()
     caption = "Means over seeds. SD is the standard deviation between seeds, in points."
+    if evidence.study.evaluation.noise_images:
+        caption += f" Noise was added to {len(evidence.labels['test', 'noise']):,} of the images."
     yield Table("accuracy", f"{caption} {against_guessing(labels)}".strip(), table)
 
 

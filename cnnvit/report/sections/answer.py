@@ -86,7 +86,9 @@ def answer(findings: Findings) -> Iterator[Block]:
     if len(evidence.archs) == 1:
         for measure in ("clean", *["balanced"] * bool(baseline), "noise"):
             mean = findings.sample(measure, evidence.archs[0]).mean
-            yield Prose(f"{MEASURES[measure].title}: {100 * mean:.2f}.", "item")
+            some = measure == "noise" and study.evaluation.noise_images
+            on = f", on {len(evidence.labels['test', 'noise']):,} of them" * bool(some)
+            yield Prose(f"{MEASURES[measure].title}{on}: {100 * mean:.2f}.", "item")
     for gain in adaptation_gains(evidence):
         if gain.overtakes:
             yield Prose(
@@ -165,6 +167,8 @@ def _headline(findings: Findings, comparison: Comparison) -> str:
         "ece": "Calibration error before temperature scaling (ECE, lower is better)",
         "scaled_ece": "Calibration error after temperature scaling (ECE, lower is better)",
     }.get(comparison.measure, measure.name.capitalize())
+    if comparison.measure == "noise" and evidence.study.evaluation.noise_images:
+        about += f", on {len(evidence.labels['test', 'noise']):,} of them"
     if comparison.measure == "latency_ms":
         about += f" {where(setting(evidence.timed))}"
     ours, theirs = map(measure.value, comparison.means)
@@ -174,5 +178,5 @@ def _headline(findings: Findings, comparison: Comparison) -> str:
     gap = measure.gap(lead)
     if comparison.is_tie:
         told = f"a tie. {first} has {ours} and {second} {theirs}, a gap of {gap}."
-        return f"{about}: {told}" + f" {why_tied(comparison)}" * (not evidence.screening)
+        return f"{about}: {told} {why_tied(comparison, not evidence.screening)}".strip()
     return f"{about}: {first} leads with {ours} against {second}'s {theirs}, a gap of {gap}."

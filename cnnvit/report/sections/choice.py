@@ -26,10 +26,9 @@ def _where_scored(
     if findings.is_weighted:
         yield from section(findings)
         return
-    if otherwise:
-        yield Prose(
-            otherwise.format("across the tiers" if findings.tiers else "among these models")
-        )
+    if otherwise and not findings.evidence.screening:
+        among = "across the tiers" if findings.tiers else "among these models"
+        yield Prose(otherwise.format(among))
     for place, (name, tier) in enumerate(findings.tiers.items(), 1):
         if tier.is_weighted:
             yield Prose(f"Within {name}", "heading")
@@ -39,8 +38,10 @@ def _where_scored(
 
 def score(findings: Findings) -> Iterator[Block]:
     """The verdict, the rule, and each model's figures under it."""
+    if findings.evidence.screening and not findings.is_weighted:
+        return
     yield from stated(findings)
-    if not (findings.is_weighted or findings.evidence.screening):
+    if not findings.is_weighted:
         yield from _accuracies(findings)
     yield from _where_scored(_scores, "", findings)
 
@@ -176,7 +177,8 @@ def _wins(findings: Findings) -> Iterator[Block]:
 
 
 def pareto(findings: Findings) -> Iterator[Block]:
-    evidence = findings.evidence
+    if (evidence := findings.evidence).screening:  # whose own figure has the whole shelf
+        return
     figures = findings.figures.rename(index=evidence.label)
     barred = findings.guessing | findings.unavailable
     if (available := findings.figures.drop(index=list(barred))).empty:

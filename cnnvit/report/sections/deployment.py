@@ -108,7 +108,7 @@ def accuracies(findings: Findings) -> Iterator[Block]:
         )
         table = pd.DataFrame(rows, columns=header)
         yield Table("exports", caption, table, formats={"Against PyTorch": "+z.2f"})
-    elif not evidence.study.evaluation.exports:
+    elif evidence.study.is_timed and not evidence.study.evaluation.exports:
         yield Prose("This study exports no model.")
 
 
@@ -122,7 +122,6 @@ def verdicts(findings: Findings) -> Iterator[Block]:
         excluded = ", ".join(map(findings.evidence.label, under.verdict.excluded))
         rows.append({**_place(occasion), "Choice": in_short(under), **margin, "Excluded": excluded})
     if not rows:
-        yield Prose("Without timings, no runtime has a verdict of its own.")
         return
     between = "is between the two most accurate contenders, in points of balanced accuracy"
     caption = (

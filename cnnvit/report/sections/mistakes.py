@@ -34,7 +34,9 @@ def _answers(findings: Findings) -> tuple[str, pd.DataFrame]:
     run = evidence.best_run(findings.verdict.arch or str(findings.figures["balanced"].idxmax()))
     own = run.scores["temperature", "test", "clean"]
     rows = pd.DataFrame({name: own[name] for name in ("prediction", "confidence", "correct")})
-    title = f"{evidence.label(run.job.arch)}, seed {run.job.seed}"
+    title = evidence.label(run.job.arch) + f" with seed {run.job.seed}" * (
+        len(evidence.study.seeds) > 1
+    )
     return title, rows.assign(label=evidence.labels["test", "clean"])
 
 
@@ -49,7 +51,7 @@ def confusion(findings: Findings) -> Iterator[Block]:
     matrix = matrix.set_axis(pd.Index(names, name="True class")).set_axis(names, axis=1)
     drawn = sorted(wrong.nlargest(MOST_CLASSES).index)
     yield Prose("Which classes are mistaken for which?", "question")
-    caption = f"{title}, on {len(rows):,} test images. Shades are shares of a row."
+    caption = f"{title} on {len(rows):,} test images. Shades are shares of a row."
     if len(drawn) < len(names):
         caption += f" These are the {len(drawn)} classes with most mistakes; the table has all."
     yield Plot("confusion", caption, lambda: confusion_matrix(matrix, drawn))

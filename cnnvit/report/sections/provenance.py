@@ -11,6 +11,7 @@ from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Prose, Table
 from cnnvit.report.words import listing, settings, where
 from cnnvit.study.datasets import CREDITS
+from cnnvit.study.schema import FEATURE_KEYS, PAIR_KEYS
 
 MOST_PAIRS = 20
 
@@ -34,17 +35,20 @@ def provenance(findings: Findings) -> Iterator[Block]:
             caption += f" The first {MOST_PAIRS} of {len(pairs):,}: the table's CSV file has all."
         table = pd.DataFrame(pairs, columns=["Image", "Its copy"])
         yield Table("leaks", caption, table, most_rows=MOST_PAIRS)
-    own = {arch: runs[0].job.spec.recipe for arch, runs in evidence.records.items()}
+    specs = {arch: runs[0].job.spec for arch, runs in evidence.records.items()}
+    own = {arch: spec.recipe for arch, spec in specs.items() if spec.head != "frozen"}
     varied = {key for each in own.values() for key, value in each if value != getattr(recipe, key)}
-    yield Prose(f"Recipe: {settings(recipe, exclude=varied)}.")
+    which = {"exclude": varied} if own else {"include": FEATURE_KEYS - PAIR_KEYS}
+    yield Prose(f"Recipe: {settings(recipe, **which)}.")
     for arch, records in evidence.records.items():
-        if varied:
+        if varied and arch in own:
             yield Prose(f"{evidence.label(arch)}: {settings(own[arch], include=varied)}.", "item")
         if weights := records[0].job.spec.weights:
             found = {a.pretrained for r in records for a in r.attempts if a.pretrained}
             yield Prose(
                 f"{evidence.label(arch)} started from the weights {weights[:40]} (tensor digest "
-                f"{listing(digest[:12] for digest in sorted(found))}), with a new head."
+                f"{listing(digest[:12] for digest in sorted(found))}), with a "
+                f"{'fitted' if specs[arch].head else 'new'} head."
                 + _fed(records[0])
                 * (arch in evidence.study.self_normalised)
             )

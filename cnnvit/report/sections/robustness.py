@@ -28,7 +28,6 @@ def _falling(values: pd.Series) -> pd.Index:
 def noise_sweep(findings: Findings) -> Iterator[Block]:
     evidence = findings.evidence
     if not (sigmas := sorted(evidence.study.evaluation.sweep)):
-        yield Prose("This study has no noise sweep.")
         return
     runs = 100 * pd.concat({s: findings.by_seed("top1", sigma_condition(s)) for s in sigmas})
     by_sigma = runs.groupby(level=0)
@@ -55,7 +54,6 @@ def noise_sweep(findings: Findings) -> Iterator[Block]:
 def corruptions(findings: Findings) -> Iterator[Block]:
     evidence = findings.evidence
     if not (families := evidence.families()):
-        yield Prose("This study has no corruptions.")
         return
     grids = {
         evidence.label(a): 100 * robustness.corruption_grid(evidence, a) for a in evidence.archs
@@ -79,7 +77,6 @@ def corruptions(findings: Findings) -> Iterator[Block]:
 def adaptation(findings: Findings) -> Iterator[Block]:
     evidence = findings.evidence
     if not (gains := robustness.adaptation_gains(evidence)):
-        yield Prose("No model of this study has re-estimated BatchNorm statistics.")
         return
     for gain in gains:
         text = (
@@ -143,7 +140,6 @@ def collapse(findings: Findings) -> Iterator[Block]:
 def coarse_groups(findings: Findings) -> Iterator[Block]:
     evidence = findings.evidence
     if not evidence.data.groups:
-        yield Prose("This data set does not group its classes.")
         return
     tables = {
         title: 100 * evidence.by_model(partial(robustness.group_accuracy, evidence, condition))

@@ -1,6 +1,7 @@
 """A funnel's screen: every model on the shelf, what it costs, and what became of it."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,8 @@ COSTS = {"latency_ms": "Latency (ms)", "params": "Parameters", "file_mib": "File
 
 def shelf_table(findings: Findings) -> pd.DataFrame:
     """A row for each model as it was screened, and one for each that was fine-tuned."""
-    study, screening, rows = findings.evidence.study, findings.evidence.screening, {}
+    study, screening = findings.evidence.study, findings.evidence.screening
+    rows: dict[str, dict[str, Any]] = {}
     assert screening
     best = max(own.accuracy or 0 for own in screening.models.values() if own.correct)
     for arch, sample in findings.contenders.items():
@@ -54,9 +56,9 @@ def shelf_plot(findings: Findings, name: str, costs: list[str]) -> Plot:
     )
     assert screening
     caption = (
-        "The line joins the best model at each cost. An open marker was dropped early, and is "
-        "placed by its gap to the leader then. Latency is for one image, in PyTorch on "
-        f"{screening.hardware}."
+        "The dark line joins the best model at each cost. Models are frozen unless it says "
+        "otherwise. An open marker was dropped early, and is placed by its gap to the leader then. "
+        f"Latency is for one image, in PyTorch on {screening.hardware}."
     )
     best = {cost: pareto(table[[cost, BALANCED.title]] * [-1, 1]) for cost in costs}
     return Plot(name, caption, lambda: shelf_map(table, BALANCED.title, best))
@@ -71,8 +73,8 @@ def screen(findings: Findings) -> Iterator[Block]:
         "This was a quick run, so none was fine-tuned. Running the study without --quick does that."
         if study.screen.quick
         else f"The best were then fine-tuned from their fitted heads, with "
-        f"{counted(len(study.seeds), 'seed')}. A fine-tuned model's figure is its frozen one plus "
-        "what it gained on the validation images."
+        f"{counted(len(study.seeds), 'seed')}. A fine-tuned model's figure is from the validation "
+        "images, corrected for how easy its frozen form found them."
     )
     yield Prose(
         f"Each model within the limits was frozen, given a linear head, and ranked by "
@@ -81,7 +83,7 @@ def screen(findings: Findings) -> Iterator[Block]:
     )
     yield shelf_plot(findings, "screen", [COSTS["latency_ms"], COSTS["params"]])
     caption = (
-        "Low and High bound each model's own 95% interval. The rest of this report is about the "
-        "finalists. A checkpoint's licence applies to what is trained from it."
+        "Low and High bound each model's own 95% interval, and Images is how many it saw. The rest "
+        "of this report is about the finalists. A checkpoint's licence covers what is made of it."
     )
     yield Table("screen", caption, shelf_table(findings).reset_index(drop=True), ".1f")

@@ -1,0 +1,202 @@
+"""The funnel: its heads, its rules, and the whole of it from a folder to an export."""
+
+import json
+import os
+import socket
+
+import numpy as np
+import pytest
+import torch
+from helpers import CNNVIT, ROOT, command, cpu, write_study
+from PIL import Image
+from sklearn.linear_model import LogisticRegression
+
+import cnnvit
+from cnnvit.analysis import funnel
+from cnnvit.analysis.intervals import mean_interval
+from cnnvit.cli import main
+from cnnvit.errors import Refusal
+from cnnvit.metrics import log_prior, log_softmax
+from cnnvit.records.formats import Screened, Screening
+from cnnvit.study.identity import plan_job
+from cnnvit.training import frozen, linear
+
+FUNNEL = ROOT / "tests/funnel.yaml"
+
+
+@pytest.mark.parametrize("shares", [[0.5, 0.5], [0.9, 0.1], [0.6, 0, 0.3, 0.1]])
+def test_a_head_gives_scikit_learns_probabilities_from_the_raw_features(shares):
+    rng = np.random.default_rng(0)
+    labels = rng.choice(len(shares), 3000, p=shares)
+    features = (rng.normal(size=(3000, 3)) + labels[:, None]) * [1, 3, 0.5] + [5, -2, 0]
+    ((weight, bias),) = linear.fit_heads(features.astype("f"), labels, len(shares), (1e4,))
+    ours = np.exp(log_softmax(features @ weight.T + bias, log_prior(labels, len(shares))))
+    theirs = LogisticRegression(C=1e4, max_iter=1000).fit(features, labels).predict_proba(features)
+    np.testing.assert_allclose(ours[:, np.array(shares) > 0], theirs, atol=0.03)
+
+
+def test_folds_keep_families_together():
+    """Each family has one picture and a random label, which only a leak could tell."""
+    rng, families = np.random.default_rng(0), np.repeat(range(60), 4)
+    features, labels = rng.normal(size=(60, 200)).astype("f")[families], families % 2
+    found = [
+        (linear.cross_validate(features, labels, own, 2)[0].argmax(1) == labels).mean()
+        for own in (families, np.arange(240))
+    ]
+    assert found[0] < 0.7 and found[1] > 0.9
+
+
+def test_early_rounds_seldom_drop_the_best_and_soon_drop_the_hopeless():
+    rng, true = np.random.default_rng(0), {"best": 0.9, "a": 0.88, "b": 0.87, "c": 0.86, "d": 0.7}
+    dropped = []
+    for _ in range(300):
+        hardness = rng.random(160)  # half of each model's mistakes are every model's
+        draws = {a: np.where(rng.random(160) < 0.7, hardness, rng.random(160)) for a in true}
+        dropped.append(
+            funnel.hopeless({a: draws[a] < true[a] for a in true}, np.arange(160) % 4, 2)
+        )
+    assert np.mean(["best" in each for each in dropped]) < 0.05
+    assert np.mean(["d" in each for each in dropped]) > 0.98
+    assert [funnel.rounds(n, 5) for n in (100, 230, 2000)] == [[100], [230], [160, 480, 2000]]
+
+
+def test_a_fine_tuned_figure_is_unbiased_covers_and_beats_the_validation_split_alone():
+    rng, labels, found = np.random.default_rng(0), np.arange(800) % 4, []
+    for _ in range(400):
+        hardness = rng.random(800)
+        tuned = np.where(rng.random(200) < 0.8, hardness[-200:], rng.random(200))[None] < 0.85
+        model = Screened.model_construct(correct="".join(map(str, 1 * (hardness < 0.8))))
+        screening = Screening.model_construct(labels=labels, owners=(), models={"a": model})
+        own = mean_interval(funnel.sample(screening, "a", tuned))
+        found.append((own.estimate, tuned.mean(), own.low < 0.85 < own.high))
+    ours, plain, covered = np.transpose(found)
+    assert ours.mean() == pytest.approx(0.85, abs=0.004) and ours.std() < 0.9 * plain.std()
+    assert 0.91 < covered.mean() < 0.98
+
+
+def test_more_seeds_come_only_where_they_could_change_the_choice():
+    assert funnel.is_close({"tuned": 0.9, "frozen": 0.897}, {"tuned"}, 1)
+    assert not funnel.is_close({"tuned": 0.9, "frozen": 0.897}, {"tuned"}, 2)
+    assert not funnel.is_close({"tuned": 0.8, "frozen": 0.9, "other": 0.9}, {"tuned"}, 1)
+
+
+def test_features_are_computed_once_unless_the_network_has_changed():
+    study = cnnvit.load_study(FUNNEL, recipe={"split_seed": 77})
+    data = cnnvit.load_data("digits", study.recipe)
+    job, model = (
+        plan_job(study, "cnn", 0, data.name),
+        cnnvit.build_model("cnn", 10, widths=[8], depths=[1]),
+    )
+    first = frozen.Frozen(job, data, model, cpu())
+    next(steps := first.extend(100))
+    steps.close()  # as an interrupt does
+    second = frozen.Frozen(job, data, model, cpu())
+    assert len(second.features) == frozen.BATCH and list(second.extend(20)) == [16, 20]
+    logits = second.fit()[1]
+    scores = cnnvit.evaluate(model, data, study.recipe, "validation")
+    assert (logits.argmax(1).numpy() == scores["prediction"]).mean() > 0.98
+    with torch.no_grad():
+        next(model.parameters()).neg_()
+    assert len(frozen.Frozen(job, data, model, cpu()).features) == 0
+
+
+def test_from_a_folder_to_an_export_first_quickly_and_then_in_full(tmp_path, capsys):
+    digits = cnnvit.load_data("digits", cnnvit.load_study(FUNNEL).recipe)["train"]
+    for place, (image, label) in enumerate(zip(digits.images, digits.labels, strict=True)):
+        if label < 4:
+            (folder := tmp_path / f"photos/{label}").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(folder / f"{place}.png")
+    gone = "models: {gone: {model: 'timm:mobilenetv3_small_050', weights: no_such_tag}}"
+    study = write_study(tmp_path, f"extends: '{FUNNEL}'\nseeds: [1]\n{gone}")
+    where = [str(study), "--runs", str(runs := tmp_path / "runs")]
+    given = [*where, "--data", str(tmp_path / "photos"), "--max-params", "7e5"]
+    assert main(["status", *given]) == 0
+    assert f"3 models to screen on {(digits.labels < 4).sum()} images" in (
+        told := capsys.readouterr().out
+    )
+    assert "large is ruled out" in told and not list(runs.glob("*-seed*"))
+
+    assert main(["run", *given, "--quick", "--out", str(tmp_path / "out")]) == 0
+    assert "gone is left out" in capsys.readouterr().out
+    report = cnnvit.load_report(study, runs)
+    fates = report.tables["screen"].set_index("Model")["Fate"]
+    assert report.choice == "cnn-frozen" and "over max_params 700,000" in fates["large (frozen)"]
+    assert (
+        fates["ViT (frozen)"].endswith("points behind") and "no_such_tag" in fates["gone (frozen)"]
+    )
+    (kept,) = runs.glob("*-seed*/complete.json")
+    before, quick = kept.read_bytes(), cnnvit.load_run(study, "cnn-frozen", 1, runs=runs)
+    assert main(["export", *where, "--out", str(tmp_path / "model")]) == 0
+    assert "(MIT)" not in (tmp_path / "model/README.md").read_text("utf-8")  # it has no checkpoint
+    test = cnnvit.load_data(tmp_path / "photos", report.study.recipe)["test"]
+    capsys.readouterr()
+    assert main(["predict", str(tmp_path / "model"), *test.paths, "--json"]) == 0
+    answers = [int(row["label"]) for row in json.loads(capsys.readouterr().out)]
+    assert (
+        answers == list(quick.predictions()["prediction"])
+        and np.mean(answers == test.labels) > 0.85
+    )
+
+    report = cnnvit.run_study(study, tmp_path / "photos", runs, tmp_path / "out")
+    assert list(report.study.models) == ["cnn-frozen", "cnn"] and kept.read_bytes() == before
+    table = report.tables["screen"]
+    assert table["Fate"].iloc[0] == "chosen" and table["Fate"].iloc[1] == "finalist"
+    page = (tmp_path / "out/report.html").read_text("utf-8")
+    assert "Which models were tried" in page and "What about other corruptions" not in page
+
+
+def test_a_frozen_model_is_one_run_for_all_seeds_and_all_recipes():
+    data = cnnvit.load_data("digits", cnnvit.load_study(FUNNEL).recipe).name
+    ids = [
+        [
+            plan_job(
+                cnnvit.load_study(FUNNEL, recipe=keys).finals([arch]), arch, seed, data
+            ).spec.id
+            for arch in ("cnn-frozen", "cnn")
+        ]
+        for seed, keys in (
+            (1, {"lr": 0.1}),
+            (2, {"lr": 0.1}),
+            (1, {"epochs": 9}),
+            (1, {"split_seed": 9}),
+        )
+    ]
+    assert [len(set(own)) for own in zip(*ids, strict=True)] == [2, 4]
+
+
+@pytest.mark.parametrize("keys", [{"budget": {"tolerance": 1}}, {"selection": {"split": "test"}}])
+def test_what_a_screen_cannot_honour_is_refused(keys):
+    with pytest.raises(Refusal, match="a screen does not go with"):
+        cnnvit.load_study(FUNNEL, **keys)
+
+
+def test_without_any_checkpoint_it_says_how_to_work_offline_before_any_work(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        hub = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}",
+            "no_proxy": "127.0.0.1",
+        }
+        environment = os.environ | hub | {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+        code, told = command(
+            *CNNVIT, "run", "photos", "--data", "digits", env=environment, cwd=tmp_path
+        )
+    assert code == 1 and "To work offline" in told and "Timing" not in told
+
+
+def test_every_checkpoint_on_the_shelf_has_the_licence_that_timm_gives():
+    import timm
+
+    for entry in cnnvit.load_study("photos").models.values():
+        assert timm.get_pretrained_cfg(entry.repository[5:]).license == entry.licence.lower()
+
+
+def test_records_of_the_first_releases_photos_open_through_photos_plain(tmp_path):
+    """The ids are those that d8597da gives these runs."""
+    study = cnnvit.load_study(write_study(tmp_path, "extends: photos-plain", "photos"))
+    data = cnnvit.load_data("digits", cnnvit.load_study(FUNNEL).recipe).name
+    assert [plan_job(study, arch, 1, data).spec.id for arch in study.models] == [
+        "cb865db9923f",
+        "ececf5e6ed3e",
+        "7cbd71763229",
+    ]
