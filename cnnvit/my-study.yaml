@@ -4,7 +4,7 @@ extends: demo            # or paper for CIFAR-100, or photos for pretrained mode
 title: My study
 seeds: [11, 29, 47]
 
-# data: ../my-photos     # a folder for each class; `cnnvit data PATH` audits it
+# data: ../my-photos     # class folders, or a table of labels; `cnnvit data PATH` audits it
 
 # budget: null           # for models whose sizes are not matched: accuracy then chooses
 # models:                # added to those of the study above

@@ -1,5 +1,5 @@
-# Three of `lightweight`'s 27 runs, at its full protocol on all of CIFAR-100. It needs a GPU and
-# the timm extra, and has not been run.
+# Three of `lightweight`'s 27 runs, at its full protocol on all of CIFAR-100. It needs a GPU,
+# and has not been run.
 extends: lightweight
 title: MobileNetV3-Small and ResNet18 on CIFAR-100, at the full protocol
 note: MobileNetV3-Small is timm's network and checkpoint, where the publication has torchvision's.

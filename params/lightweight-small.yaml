@@ -1,5 +1,5 @@
 # `lightweight` reduced until it fits 2 CPU cores: a little over an hour without bf16.
-# Its two subsets are not shipped: give your own with --data, once for each. It needs the timm extra.
+# Its two subsets are not shipped: give your own with --data, once for each.
 extends: lightweight
 title: Seven lightweight CNNs, reduced
 note: |-

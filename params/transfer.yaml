@@ -1,5 +1,5 @@
 # A CNN and a ViT of like size, pretrained on ImageNet-1K alone, each beside its twin from random
-# weights, on CIFAR-100: 12 runs. It needs a GPU and the timm extra. It has not been run.
+# weights, on CIFAR-100: 12 runs. It needs a GPU. It has not been run.
 title: A pretrained CNN against a pretrained ViT
 note: The two checkpoints were made with different recipes, and enlarging small images adds no detail.
 data: cifar100

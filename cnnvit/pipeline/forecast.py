@@ -36,8 +36,8 @@ def forecast(study: Study, store: Store, source: str) -> str:
     lines = [f"{study.labels[arch]} is ruled out: {why}." for arch, why in out.items()]
     if bare := [study.labels[a] for a in costs if a not in out and not study.models[a].weights]:
         lines.append(
-            f"Without pretrained weights, {' and '.join(bare)} will be screened on random features. "
-            "To train every model in full, extend photos-plain."
+            f"Without pretrained weights, {' and '.join(bare)} will be screened on random "
+            "features. To train every model in full, extend photos-plain."
         )
     if not (left := {arch: cost for arch, cost in costs.items() if arch not in out}):
         raise Refusal("\n".join([*lines, "No model is left. Raise a limit, or add a model."]))
