@@ -245,3 +245,60 @@ def test_phone_formats_come_upright(kind, turned):
     else:
         stored.save(file, "avif", quality=95, exif=exif)
     assert np.abs(decode(io.BytesIO(file.getvalue())) - np.asarray(upright, int)).mean() < 4
+
+
+def listed(root, name, form, wanted):
+    rows = [row for row, split in zip(ROWS, SPLITS, strict=True) if split in wanted]
+    (root / name).write_text(lines(form, rows=rows), "utf-8")
+
+
+@pytest.mark.parametrize("form", ["{label}/{n}", "{n}.png\t{label}"])
+def test_a_given_test_set_is_kept_whatever_its_tables_are_called(form, tmp_path):
+    root = save(tmp_path, lambda n, label, _: f"{label}/{n}.png" if "/" in form else f"{n}.png")
+    listed(root, "train_val.txt", form, ["train", "valid"])
+    listed(root, "testset.txt", form, ["test"])
+    listed(root, "all.txt", form, SPLITS)
+    test = cnnvit.load_data(root, Recipe())["test"]
+    assert sorted(path[-7:-4] for path in test.paths) == [name for name, _ in ROWS[24:]]
+
+
+def test_split_folders_under_other_names_are_no_classes(tmp_path, wanted):
+    root = save(tmp_path, lambda n, label, s: f"seg_{s}/seg_{s}/{label}/{n}.png")
+    save(root, lambda n, *_: f"seg_pred/seg_pred/{n}.png", ROWS[:2])
+    assert audit(root)["digest"] == wanted[1]
+
+
+def test_row_numbers_never_stand_in_for_names_that_fit_no_file(root):
+    text = "".join(f"{31 - int(n)},{n}.jpg,{label}\n" for n, label in ROWS)
+    for header in ("id", ""):
+        (root / "labels.csv").write_text(f"{header},file,label\n{text}", "utf-8")
+        with pytest.raises(Refusal, match=r"could be the image|No column of labels\.csv"):
+            audit(root)
+
+
+def test_the_group_may_be_in_a_second_table(root):
+    (root / "labels.csv").write_text(PLAIN, "utf-8")
+    (root / "about.csv").write_text(
+        "file,lesion_id\n" + "".join(f"{n},{int(n) // 2}\n" for n, _ in ROWS)
+    )
+    assert "30 images share its 16 values" in "".join(audit(root)["notes"])
+    data = cnnvit.load_data(root, Recipe(), group="lesion_id")
+    assert sum(len(set(split.groups)) for split in data.splits.values()) == 16
+
+
+def test_labels_that_may_be_no_class_are_pointed_out(root):
+    labels = ["1", "1.0", "#N/A", "cat", "Cat", "dog", "cat dog", "?"] * 4
+    (root / "labels.csv").write_text(
+        lines(
+            "{n},{label}",
+            "id,label\n",
+            [(n, own) for (n, _), own in zip(ROWS, labels, strict=False)],
+        )
+    )
+    found = audit(root)
+    assert found["classes"] == ["1", "?", "Cat", "cat", "cat dog", "dog"]
+    assert [note.split(" may")[0].split(" differ")[0] for note in found["notes"][-3:]] == [
+        "'Cat', 'cat'",
+        "'?'",
+        "'cat dog'",
+    ]

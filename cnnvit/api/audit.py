@@ -135,7 +135,9 @@ class Audit:
         shown = [each for own in pairs[: MOST_DRAWN // 2] for each in list(own.items())[:2]]
         images = [self.data[s][n].images[0] for s, n in (self._places[path] for _, path in shown)]
         labels, files = ([each[place] for each in shown] for place in (0, 1))
-        return captioned(images, labels, files) if shown else None
+        return (
+            captioned(images, labels, [f.rpartition("/")[2] for f in files], 4) if shown else None
+        )
 
     def as_json(self) -> dict[str, Any]:
         contents, counts, sizes = self.contents, self.counts, self.counts.sum(axis=1)
@@ -164,14 +166,17 @@ class Audit:
         classes = f"{len(found['classes']):,} classes"
         yield f"{self.name.name}: {classes}; {counts} images; digest {found['digest'][:12]}"
         yield from self.contents.told
+        if self.data["test"].file.stem == source.UNSPLIT:
+            yield "The data gives no splits, so cnnvit made them."
         yield f"\n{self.counts.to_string(max_rows=MOST_CLASSES, min_rows=MOST_CLASSES // 2)}\n"
-        yield f"The largest class has {found['imbalance']:.1f} times the images of the smallest."
+        if (ratio := round(found["imbalance"], 1)) > 1:
+            yield f"The largest class has {ratio} times the images of the smallest."
         quiet = {r: n for r, n in found["skipped_by_reason"].items() if r not in REMEDIES}
         if quiet:
             yield f"Skipped: {', '.join(f'{reason} ({n:,})' for reason, n in quiet.items())}."
         yield from (textwrap.fill(doubt, 100) for doubt in self.contents.doubts)
         for problem, entries in self._found.items():
-            yield f"{problem.capitalize()}: {len(entries):,}. {REMEDIES[problem]}"
+            yield f"{problem.capitalize()} ({len(entries):,}). {REMEDIES[problem]}"
             if problem == SMALL:
                 entries = [[textwrap.shorten(", ".join(name for (name,) in entries), 200)]]
             for items in entries[: MOST_LISTED if problem in (BROKEN, LEAKS, CONFLICTS) else 1]:

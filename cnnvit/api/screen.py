@@ -15,7 +15,7 @@ from cnnvit.api.live import show_progress
 from cnnvit.data.cache import locate, prepare
 from cnnvit.data.dataset import Dataset, open_dataset
 from cnnvit.deploy.eager import eager
-from cnnvit.errors import OFFLINE, Refusal, calmly
+from cnnvit.errors import OFFLINE, Refusal, calmly, counted
 from cnnvit.metrics import balanced_top1
 from cnnvit.models.budget import build_arch, check_logits
 from cnnvit.models.cost import count_macs, count_params
@@ -158,7 +158,8 @@ def _screen(
         correct, labels = {}, pool.labels[pool.order[:count]]
         for arch, frozen in left.items():
             for done in frozen.extend(count):
-                yield f"{len(left)} models on {count:,} images: {study.labels[arch]} has {done:,}"
+                at = f"{study.labels[arch]}, image {done:,} of {count:,}"
+                yield f"Screening {counted(len(left), 'model')}: {at}"
             correct[arch] = frozen.cross_validated(count)
             accuracy = round(balanced_top1(labels, correct[arch]), 9)
             found[arch] = Screened(cost=costs[arch], images=count, accuracy=accuracy)

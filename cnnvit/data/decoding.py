@@ -149,8 +149,8 @@ def _check_labels(source: Source) -> None:
         raise Refusal(f"Label {wrong[0]} is no class index: every image needs a class.")
     if unknown := [source.classes[label] for label in sorted(every - train)]:
         raise Refusal(
-            f"These classes have no training image: {', '.join(unknown)}. Add some, or check that "
-            "each class is spelt the same in every split."
+            f"These classes have no training image: {', '.join(unknown)}. Check that each class "
+            "is spelt the same in every split, or put all the images into one set of class folders."
         )
     if len(train) < 2:
         raise Refusal("A data set needs at least two classes.")

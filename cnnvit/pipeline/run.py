@@ -119,7 +119,7 @@ def screened(plan: Plan) -> Plan:
             while screen.process.poll() is None:
                 with suppress(TimeoutExpired):
                     screen.process.wait(WATCH_SECONDS)
-                for line in re.findall(r"\r(\d+ models.*)", log.read().decode(errors="replace")):
+                for line in re.findall(r"\r(Screening .*)", log.read().decode(errors="replace")):
                     print(f"  {line.strip()}")
             screen.check()
         found = store.screening(study, name)

@@ -4,6 +4,7 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Collection
+from itertools import takewhile
 
 import charset_normalizer
 import pandas as pd
@@ -16,6 +17,7 @@ from cnnvit.errors import Refusal
 SEPARATORS = ("\t", ";", ",", "|", r"\s+")
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # those that spreadsheets save
 IMAGE_WORDS = {"image", "img", "photo", "picture", "file", "filename", "fname", "path", "filepath"}
+UPLOADED = re.compile(r"^[0-9a-f]{8}-(?=.*\.)")  # what Label Studio puts before a file's name
 TRIED_ROWS = 300
 
 
@@ -35,7 +37,7 @@ class Finder:
         """How many parts of the path agree, and the images for which they do."""
         parts = [part for part in re.split(r"[\\/]", _folded(cell)) if part.strip(".")]
         for start in range(len(parts)):
-            for end in (parts[-1], _number(parts[-1])):
+            for end in (parts[-1], _number(parts[-1]), UPLOADED.sub("", parts[-1])):
                 if found := self.by_end.get((*parts[start:-1], end)):
                     return len(parts) - start, found
             if parts[start:-1] and parts[start] in self.folders and len(parts) - start == 2:
@@ -62,16 +64,16 @@ def read_cells(content: bytes, name: str, find: Finder) -> pd.DataFrame | None:
 
     The separator is the one that makes most cells name an image. The index is the line's number.
     """
-    text = composed(
-        str(charset_normalizer.from_bytes(content, cp_isolation=ENCODINGS).best() or "")
-    )
-    text = "\n".join(line.strip(" ") for line in text.splitlines())
+    match = charset_normalizer.from_bytes(content, cp_isolation=ENCODINGS, threshold=1).best()
+    lines = [line.strip(" ") for line in composed(str(match or "")).splitlines()]
+    comments = len(list(takewhile(lambda line: line.startswith("#"), lines)))
+    text = "\n".join([""] * comments + lines[comments:] if comments > 1 else lines)  # or a header
     grids = {
-        sep: _grid(text, sep) for sep in SEPARATORS if re.search(sep.replace("|", r"\|"), text)
+        sep: _grid(text, sep) for sep in SEPARATORS if sep == "," or re.search(_pattern(sep), text)
     }
     hits = {sep: {c: find.hits(grid[c]) for c in grid} for sep, grid in grids.items()}
-    best = max(grids, key=lambda sep: max(hits[sep].values(), default=0), default="")
-    if not any(hits.get(best, {}).values()):
+    best = max(grids, key=lambda sep: max(hits[sep].values(), default=0))
+    if not any(hits[best].values()):
         return None
     grid, most = grids[best], max(hits[best].values())
     column = next(c for c in grid if hits[best][c] == most)
@@ -97,12 +99,17 @@ def read_cells(content: bytes, name: str, find: Finder) -> pd.DataFrame | None:
     grid = grid.drop(columns=[0] * bool(numbers)).rename(columns=lambda c: names[c] or str(c + 1))
     if (twice := grid.columns.duplicated()).any():
         raise Refusal(f"{name} has two columns named {grid.columns[twice][0]!r}. Rename one.")
+    grid.attrs["encoding"] = match and match.encoding
     return grid
+
+
+def _pattern(separator: str) -> str:
+    return separator.replace("|", r"\|")
 
 
 def _grid(text: str, separator: str) -> pd.DataFrame:
     """Stripped cells, without the empty rows. It is empty if the quotes do not suit `separator`."""
-    pattern = re.compile(separator.replace("|", r"\|"))
+    pattern = re.compile(_pattern(separator))
     width = 1 + max(len(pattern.findall(line)) for line in text.split("\n"))
     options = {"dtype": str, "na_filter": False, "skip_blank_lines": False}
     try:

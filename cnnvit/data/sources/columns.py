@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 import pandas as pd
 
-from cnnvit.data.sources.source import SPLIT_NAMES, Notes, words
+from cnnvit.data.sources.source import SPLIT_NAMES, Notes, split_of, words
 from cnnvit.errors import Refusal, nearest
 from cnnvit.study.schema import Reading
 
@@ -31,7 +31,9 @@ def ask(role: str, table: pd.DataFrame) -> Refusal:
     lines, width = [], max(map(len, table.columns))
     for column in table:
         values = table[column].value_counts().index
-        some = ", ".join(value[:30] for value in values[:SHOWN]) + ", ..." * (len(values) > SHOWN)
+        some = ", ".join(value[:30] or "(empty)" for value in values[:SHOWN]) + ", ..." * (
+            len(values) > SHOWN
+        )
         lines.append(f"  {column:{width}}  {len(values):,} values: {some}\n")
     return Refusal(
         f"Several columns could be the {role}:\n{''.join(lines)}Name one with --{role} COLUMN. In "
@@ -56,6 +58,10 @@ def take_split(table: pd.DataFrame, taken: Collection[str | None]) -> tuple[str,
     """The column that gives the split, and its values under their usual names."""
     for column in (column for column in table if column not in taken):
         splits = table[column].str.lower().map(SPLIT_NAMES)
+        ticks = table[column].str.lower().map({"true": 1, "1": 1, "false": 0, "0": 0})
+        if words(column)[:1] == ["is"] and split_of(column) and ticks.notna().all():  # is_valid
+            other = "test" if split_of(column) == "train" else "train"
+            return column, ticks.map({1: split_of(column), 0: other})
         if splits.notna().all():
             return column, splits
         if column.lower() == "split" or (splits.notna().mean() > 0.8 and splits.nunique() > 1):
@@ -68,8 +74,9 @@ def take_split(table: pd.DataFrame, taken: Collection[str | None]) -> tuple[str,
 
 def choose_label(table: pd.DataFrame, rivals: Sequence[str] = ()) -> str:
     """Among columns that have no other role. `rivals` are in the running whatever their name."""
-    counts = table.nunique()
+    counts = table.replace("", None).nunique()
     possible = [c for c in table if 2 <= counts[c] <= max(2, len(table) / 2)] or list(table)
+    possible = [c for c in possible if not (rivals and GROUP_WORDS - {"id"} & set(words(c)))]
     plain = [*filter(is_label, table.columns)]
     if not (candidates := [*plain, *rivals] if plain else possible):
         raise Refusal("Its table has no column of labels. Add one beside the images' names.")

@@ -10,8 +10,16 @@ import pandas as pd
 from cnnvit.data.pixels import SUFFIXES
 from cnnvit.data.sources import archive, parquet
 from cnnvit.data.sources.files import Files, Key, in_folder, in_zip, load, sort_out, walk
-from cnnvit.data.sources.folders import TINY_LABELS, read_folders, root_of
-from cnnvit.data.sources.source import NOT_IMAGES, Notes, Source, assemble, from_arrays, split_of
+from cnnvit.data.sources.folders import TINY_LABELS, doubts, read_folders, root_of
+from cnnvit.data.sources.source import (
+    NOT_IMAGES,
+    Notes,
+    Source,
+    assemble,
+    from_arrays,
+    split_of,
+    words,
+)
 from cnnvit.data.sources.tables import FOLDER, TABLES, find_tables, read_tables
 from cnnvit.data.split import hold_out, pixel_hash
 from cnnvit.errors import Refusal
@@ -113,9 +121,13 @@ def _labelled(
     if tables and images and (reading.group or not by_folder):
         fault = (
             f"No column of {'/'.join(tables[0])} names its images, which are named like "
-            f"{'/'.join(images[0])}. Give the table a column of their names, and one of labels."
+            f"{'/'.join(images[0])}. Check the names and their extensions there, and save it "
+            "as CSV UTF-8."
         )
     elif by_folder:
+        notes.doubts.extend(doubts(in_folders))
+        if lists := [key for key in tables if split_of(key[-1]) or "split" in words(key[-1])]:
+            notes.told.append(f"No split was taken from {'/'.join(lists[0])}.")
         return in_folders
     raise Refusal(fault)
 

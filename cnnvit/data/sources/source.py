@@ -18,6 +18,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+BLANKS = {"na", "n/a", "nan", "null", "?", "-"}
 # Why something is left out.
 LITTER, NOT_IMAGES, EXCLUDED = "hidden or system files", "not images", "excluded images"
 COMPANIONS, NO_CLASS = "masks or thumbnails", "images without a class"
@@ -68,6 +69,8 @@ def words(name: str) -> list[str]:
 def split_of(*names: str) -> str:
     """The split that the first of these file or folder names speaks of; empty if none does."""
     for name in names:
+        name = re.sub(r"(?i)train[ _-]?val(id)?(?![a-z])", "train", name)  # both, beside a test set
+        name = re.sub(r"(?i)(train|val|valid|test)(set|data)", r"\1", name)
         if len(found := {SPLIT_NAMES[word] for word in words(name) if word in SPLIT_NAMES}) == 1:
             return found.pop()
     return ""
@@ -91,13 +94,9 @@ def assemble(
         notes.skipped[reason] += list(rows["name"][out])
         rows = rows[~out]
     if len(classes := [name for name in known if name not in excluded]) < 2:
-        raise Refusal(f"A data set needs two classes, and this has only {classes}.")
-    spellings = pd.Series(classes).groupby([name.casefold() for name in classes]).agg(list)
-    notes.doubts.extend(
-        f"{' and '.join(map(repr, own))} are different classes. If they are one, spell them alike."
-        for own in spellings
-        if own[1:] and len(own[0]) > 1
-    )
+        found = f"only {classes[0]!r}" if classes else "no image with a label"
+        raise Refusal(f"A data set needs two classes, and this has {found}.")
+    notes.doubts.extend(_doubts(classes))
     index = {name: label for label, name in enumerate(classes)}
     parts = {
         str(split): Part(
@@ -109,6 +108,22 @@ def assemble(
         for split, own in rows.groupby("split")
     }
     return Source(_settle(parts), classes, None, notes)
+
+
+def _doubts(classes: list[str]) -> list[str]:
+    """Of labels that may be no class of their own. Each kind is told once."""
+    folded, known = pd.Index([name.casefold() for name in classes]), set(classes)
+    alike = [
+        n for n, twice in zip(classes, folded.duplicated(False), strict=True) if twice and n[1:]
+    ]
+    blank = [name for name in classes if name.casefold() in BLANKS]
+    mixed = [n for n in classes if len(own := {*re.split(r"[ ,;|+]+", n)}) > 1 and own <= known]
+    told = {
+        "differ only in case. If they are one class, spell them alike.": alike,
+        "may stand for a missing label. If so, leave it out with --exclude.": blank,
+        "may be several labels in one. If so, leave them out with --exclude.": mixed,
+    }
+    return [f"{', '.join(map(repr, names[:4]))} {text}" for text, names in told.items() if names]
 
 
 def _excluded(asked: Sequence[str], known: list[str]) -> list[str]:

@@ -44,32 +44,35 @@ def read_tables(
     """
     find = Finder(images)
     read = {key: own for key in tables if (own := _read(key, files, find, reading)) is not None}
-    if len(read) > 1:  # a list of classes or of test images has no part in it
-        numbered = [key for key, own in read.items() if own.attrs["numbered"]]
-        widest = max((own for own in read.values()), key=lambda own: own.count().size)
-        read = {
-            key: own
-            for key, own in read.items()
-            if not (key in numbered and len(own) < len(images) / 20)
-            and (own.shape[1] == widest.shape[1] or _may_label(own, reading))
-        }
+    # A list of classes, such as "0 cat", also names files such as 0.jpg.
+    many = {key: own for key, own in read.items() if len(own) >= len(images) / 20}
+    read = {
+        key: own
+        for key, own in read.items()
+        if key in many or not (own.attrs["numbered"] and (many or by_folder))
+    }
     if not read:
         return None
-    whole = pd.concat(read, join="outer" if ROBOFLOW in next(iter(read)) else "inner").fillna("0")
-    whole.index = pd.MultiIndex.from_tuples(
-        [(key, *place) for key, own in read.items() for place in own.index]
+    whole = pd.concat([own.reset_index(drop=True) for own in read.values()], ignore_index=True)
+    rows = _matched(
+        [(key, *place) for key, own in read.items() for place in own.index], whole, find
     )
-    rows = _matched(whole, find)
-    keys = rows.pop("key").dropna()
-    if by_folder and not reading.columns and keys.nunique() < len(by_folder) / 2:
+    if by_folder and not reading.columns and rows["key"].nunique() < len(by_folder) / 2:
         return None
-    _check_missing(rows, keys, images, list(read))
-    table = whole.reset_index(drop=True).loc[keys.index]
-    found = _roles(table, keys, rows["table"][keys.index], by_folder, reading, notes)
-    if found is None:
+    _check_missing(rows, images)
+    missing, rows = rows["told"][rows["key"].isna()], rows.dropna(subset="key")
+    # Tables may hold different images, or different columns of the same ones.
+    table = whole.loc[rows.index]
+    table = table.fillna(table.groupby(rows["key"]).transform("first")).fillna("")
+    if (found := _roles(table, rows, by_folder, reading, notes)) is None:
         return None
-    notes.skipped[NO_FILE] += list(rows["told"].drop(keys.index))
-    notes.skipped[NO_ROW] += map("/".join, sorted(set(images) - set(keys)))
+    first = next(iter(read.values()))
+    if first.attrs["numbered"]:
+        notes.told.append(f"The images are named by the column {first.index.names[1]!r}.")
+    if first.attrs["encoding"] == "cp1252":
+        notes.told.append("It is not UTF-8. If the labels look wrong, save it as CSV UTF-8.")
+    notes.skipped[NO_FILE] += list(missing)
+    notes.skipped[NO_ROW] += map("/".join, sorted(set(images) - set(found["key"])))
     return _once_each(found, rows["table"], notes)
 
 
@@ -84,18 +87,22 @@ def _read(key: Key, files: Files, find: Finder, reading: Reading) -> pd.DataFram
     if (table := read_cells(content, "/".join(key), find)) is None:
         return None
     column = columns.named(reading.image, table.columns, "image") if reading.image else None
-    column = column or _choose_image(table, find)
+    if not (column := column or _choose_image(table, find)):
+        return None
     table = table[table[column] != ""]
     table.attrs["numbered"] = bool(table[column].str.isdigit().all())
     return table.set_index(column, append=True)
 
 
-def _choose_image(table: pd.DataFrame, find: Finder) -> str:
+def _choose_image(table: pd.DataFrame, find: Finder) -> str | None:
     """Row numbers and counts also name files such as 1.jpg, so a column's looks count too."""
     hits = pd.Series({column: find.hits(table[column]) for column in table})
+    named = [c for c in table if table[c].str.lower().str.endswith(SUFFIXES).mean() > 0.5]
+    if not hits.any():
+        return None
     merits = {
         column: (
-            table[column].str.lower().str.endswith(SUFFIXES).mean() > 0.5,
+            column in named,
             names_images(column, IMAGE_WORDS),
             names_images(column),
             not table[column].str.isdigit().all(),
@@ -103,22 +110,20 @@ def _choose_image(table: pd.DataFrame, find: Finder) -> str:
         for column in map(str, hits.index[hits > hits.max() / 2])
     }
     first, *others = (column for column in merits if merits[column] == max(merits.values()))
+    if named and table[first].str.isdigit().all():  # the names fit no file, and numbers fit any
+        raise columns.ask("image", table[[*named, first]])
     if any(find(a)[1] != find(b)[1] for c in others for a, b in table[[first, c]][:20].to_numpy()):
         raise columns.ask("image", table[[first, *others]])
     return first
 
 
-def _may_label(table: pd.DataFrame, reading: Reading) -> bool:
-    return any(map(columns.is_label, table.columns)) or reading.label in table
-
-
-def _matched(whole: pd.DataFrame, find: Finder) -> pd.DataFrame:
+def _matched(places: list[tuple[Key, int, str]], whole: pd.DataFrame, find: Finder) -> pd.DataFrame:
     """For each row: its table, its place in words, and its image's key or None."""
     rows = []
-    for place, (table, line, cell) in enumerate(whole.index):
+    for place, (table, line, cell) in enumerate(places):
         depth, found = find(cell)
         if len(found) > 1:
-            found = _nearest(found, table, cell, {*whole.iloc[place], split_of(table[-1])})
+            found = _nearest(found, table, cell, {*whole.iloc[place].dropna(), split_of(table[-1])})
         told = f"{'/'.join(table)}, line {line}: {cell}"
         if len(found) > 1:
             raise Refusal(
@@ -143,75 +148,92 @@ def _nearest(found: list[Key], table: Key, cell: str, hints: set[str]) -> list[K
         )
         for key in found
     }
-    return [key for key in found if merits[key] == max(merits.values())]
+    best = (key for key in found if merits[key] == max(merits.values()))
+    return list(
+        {"/".join(key[:-1]).lower() + key[-1]: key for key in best}.values()
+    )  # a copy's case
 
 
-def _check_missing(rows: pd.DataFrame, keys: pd.Series, images: list[Key], read: list[Key]) -> None:
-    if len(missing := rows["told"].drop(keys.index)) > MOST_MISSING * len(rows):
+def _check_missing(rows: pd.DataFrame, images: list[Key]) -> None:
+    """A table of test images that were not downloaded is no reason to stop."""
+    shares = rows["key"].isna().groupby(rows["table"]).agg(["sum", "size"])
+    missing, count = shares.loc[[shares["size"].idxmax()]].iloc[0]
+    if missing > MOST_MISSING * count:
         raise Refusal(
-            f"{len(missing):,} of the {len(rows):,} rows of {read[0][-1]} name no image there, as "
-            f"{missing.iloc[0]}. The images are named like {'/'.join(images[0])}. Put the table in "
-            "a folder that holds them all, or name the column of their names with --image."
+            f"{missing:,} of the {count:,} rows of {shares['size'].idxmax()[-1]} name no image "
+            f"there, as {rows['told'][rows['key'].isna()].iloc[0]}. The images are named like "
+            f"{'/'.join(images[0])}. Put the table in a folder that holds them all, or mend their "
+            "names in it."
         )
+
+
+def _splits(rows: pd.DataFrame, by_folder: bool = False) -> pd.Series:
+    """By the names of the tables, and then of the folders. Empty for a row that is in none of
+    the splits, as a table of icons beside train.csv and test.csv is."""
+    places = zip(rows["table"], rows["key"], strict=True)
+    found = [split_of(*table[-1:] * (not by_folder), *key[-2::-1]) for table, key in places]
+    splits = pd.Series(found, rows.index).replace("", None)
+    splits = splits.fillna(splits.groupby(rows["key"]).transform("first"))
+    if not (named := set(splits.dropna())) - {"train"} or (
+        len(named) == 1 and splits.notna().all()
+    ):
+        return pd.Series(UNSPLIT, rows.index)
+    return splits.fillna("" if "train" in named else "train")
 
 
 def _roles(
     table: pd.DataFrame,
-    keys: pd.Series,
-    tables: pd.Series,
+    rows: pd.DataFrame,
     by_folder: dict[Key, str],
     reading: Reading,
     notes: Notes,
 ) -> pd.DataFrame | None:
-    rivals = []
+    rivals, folders = [], rows["key"].map(lambda key: by_folder.get(key, ""))
     if by_folder and FOLDER not in table:
-        folders = keys.map(lambda key: by_folder.get(key, ""))
-        # Folders such as part_1 and part_2, or train_images and test_images, are no classes.
-        batches = folders.str.replace(r"\d+", "", regex=True).nunique() == 1
-        batches |= all(map(split_of, folders.unique()))
+        batches = folders.str.replace(r"\d+", "", regex=True).nunique() == 1  # part_1, part_2
         corrected = any((table[column] == folders).mean() > 0.5 for column in table)
-        if reading.label == FOLDER or not (batches or corrected):
+        if reading.label == FOLDER or table.columns.empty or not (batches or corrected):
             table, rivals = table.assign(**{FOLDER: folders}), [FOLDER]
     label, group = (
         asked and columns.named(asked, table.columns, role)
         for role, asked in (("label", reading.label), ("group", reading.group))
     )
-    split_column, splits = columns.take_split(table, (label, group)) or (None, None)
+    split_column, splits = columns.take_split(table, (label, group)) or (None, _splits(rows))
     free = table.drop(columns=[c for c in (split_column, group) if c])
-    names = " and ".join(list(dict.fromkeys(key[-1] for key in tables))[:3])
-    if not label and _is_one_hot(free.drop(columns=rivals), names):
-        ticked = free.drop(columns=[*rivals, UNLABELLED], errors="ignore").astype(float) == 1
+    names = ", ".join(list(dict.fromkeys(key[-1] for key in rows["table"]))[:3])
+    if not label and (ticked := _ticked(free, names)) is not None:
+        table, told = table.drop(columns=ticked.columns), f"the ticked columns of {names}"
+        ticked = ticked.drop(columns=UNLABELLED, errors="ignore")
         labels = ticked.dot(ticked.columns + "\n").str.strip().str.split("\n")
-        table, told = table.drop(columns=free.columns), f"the ticked columns of {names}"
     else:
         agreed = any(columns.same_classes(free, c, *rivals) for c in free if c not in rivals)
         label = label or (FOLDER if rivals and agreed else columns.choose_label(free, rivals))
         labels, told = table.pop(label), f"the column {label!r} of {names}"
+        labels = labels.str.replace(r"^(-?\d+)\.0+$", r"\1", regex=True).replace("#N/A", "")
+        labels = labels.mask((labels == "-1").groupby(rows["table"]).transform("all"), "")
     spare = table.drop(columns=[split_column, *rivals], errors="ignore")
-    owners = columns.take_owners(spare, labels.astype(str), reading, notes)
-    plain = by_folder and labels.equals(keys.map(by_folder.get).astype(labels.dtype))
-    if (plain or label in rivals) and not (split_column or group):
+    spare = spare if group else spare[~rows["key"].duplicated()]
+    owners = columns.take_owners(spare, labels[spare.index].astype(str), reading, notes)
+    plain = by_folder and (label in rivals or labels.astype(str).equals(folders.astype(str)))
+    if plain and not group and splits.equals(_splits(rows, by_folder=True)):
         return None
     notes.told.insert(0, f"The labels are from {'the folders' if label in rivals else told}.")
-    if splits is None:
-        places = zip(tables, keys, strict=True)
-        splits = pd.Series([split_of(t[-1], *key[-2::-1]) for t, key in places], keys.index)
-    if not splits.all() or splits.nunique() == 1:
-        splits = UNSPLIT
-    found = pd.DataFrame({"key": keys, "split": splits, "label": labels})
-    return (found.assign(owner=owners) if group else found).explode("label")
+    found = pd.DataFrame({"key": rows["key"], "split": splits, "label": labels})
+    return (found.assign(owner=owners) if group else found)[splits != ""].explode("label")
 
 
-def _is_one_hot(table: pd.DataFrame, names: str) -> bool:
-    if table.shape[1] < 2 or not table.isin(["0", "1", "0.0", "1.0"]).all(axis=None):
-        return False
-    ticks = table.astype(float).sum(axis=1)
+def _ticked(table: pd.DataFrame, names: str) -> pd.DataFrame | None:
+    """If there is a column of 0 and 1 for each class, those columns as booleans."""
+    own = table.loc[:, table.isin(["", "0", "1", "0.0", "1.0"]).all()]
+    ticked = own.isin(["1", "1.0"])
+    ticks = ticked[(own != "").any(axis=1)].sum(axis=1)
     if names == ROBOFLOW and (ticks > 1).mean() > MOST_MISSING:
         raise Refusal(
             f"Most rows of {names} have several labels, and cnnvit gives an image one. To learn "
             "whether an image has one of them, name that column with --label."
         )
-    return names == ROBOFLOW or (ticks == 1).mean() > 0.9
+    plain = (ticks == 1).mean() > 0.9 and not any(map(columns.is_label, table.columns))
+    return ticked if own.shape[1] > 1 and (plain or names == ROBOFLOW) else None
 
 
 def _once_each(found: pd.DataFrame, tables: pd.Series, notes: Notes) -> pd.DataFrame:
