@@ -31,9 +31,8 @@ def ask(role: str, table: pd.DataFrame) -> Refusal:
     lines, width = [], max(map(len, table.columns))
     for column in table:
         values = table[column].value_counts().index
-        some = ", ".join(value[:30] or "(empty)" for value in values[:SHOWN]) + ", ..." * (
-            len(values) > SHOWN
-        )
+        some = ", ".join(value[:30] or "(empty)" for value in values[:SHOWN])
+        some += ", ..." * (len(values) > SHOWN)
         lines.append(f"  {column:{width}}  {len(values):,} values: {some}\n")
     return Refusal(
         f"Several columns could be the {role}:\n{''.join(lines)}Name one with --{role} COLUMN. In "

@@ -54,9 +54,8 @@ def read_tables(
     if not read:
         return None
     whole = pd.concat([own.reset_index(drop=True) for own in read.values()], ignore_index=True)
-    rows = _matched(
-        [(key, *place) for key, own in read.items() for place in own.index], whole, find
-    )
+    places = [(key, line, cell) for key, own in read.items() for line, cell in own.index]
+    rows = _matched(places, whole, find)
     if by_folder and not reading.columns and rows["key"].nunique() < len(by_folder) / 2:
         return None
     _check_missing(rows, images)
@@ -149,9 +148,8 @@ def _nearest(found: list[Key], table: Key, cell: str, hints: set[str]) -> list[K
         for key in found
     }
     best = (key for key in found if merits[key] == max(merits.values()))
-    return list(
-        {"/".join(key[:-1]).lower() + key[-1]: key for key in best}.values()
-    )  # a copy's case
+    # Folders whose names differ in case alone are copies of each other.
+    return list({"/".join(key[:-1]).lower() + key[-1]: key for key in best}.values())
 
 
 def _check_missing(rows: pd.DataFrame, images: list[Key]) -> None:
