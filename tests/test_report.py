@@ -20,7 +20,7 @@ from cnnvit.report import style
 from cnnvit.report.blocks import Plot, Prose, Section, Table
 from cnnvit.report.page import render_page
 from cnnvit.report.report import SECTIONS
-from cnnvit.report.sections import answer, overview, robustness, training
+from cnnvit.report.sections import accuracy, answer, mistakes, overview, robustness, training
 from cnnvit.study.load import load_study
 from cnnvit.study.schema import Weights
 
@@ -56,7 +56,7 @@ def recast(evidence, models, seeds=2, classes=None, **selection):
     def record(label, seed):
         real = evidence.records[models[label]][seed % 2]
         spec = real.job.spec.model_copy(update={"seed": seed})
-        job = replace(real.job, study=study, arch=label, spec=spec)
+        job = replace(real.job, study=study, arch=label, spec=spec, seed=seed)
         return replace(real, job=job, completion=real.completion.model_copy(update={"data": data}))
 
     records = {label: [record(label, seed) for seed in range(seeds)] for label in models}
@@ -86,6 +86,18 @@ def made(evidence):
 
 def drawn(made, name, panel):
     return [line.get_xydata() for line in made[Plot, name].figure.axes[panel].lines]
+
+
+def test_a_page_does_not_grow_with_the_classes(evidence, tmp_path):
+    names = tuple(f"class {n}" for n in range(5000))
+    many = recast(evidence, {"A": "cnn"}, classes=names)
+    dataset = many.dataset.model_copy(update={"classes": len(names), "name": "own", "digest": "0"})
+    made = blocks(replace(many, dataset=dataset), accuracy.classes, mistakes.confusion)
+    tables = {b.name: b for b in made if isinstance(b, Table) and b.shown}
+    assert sum(table._repr_html_().count("<tr") for table in tables.values()) < 300
+    for name in ("classes", "recall"):
+        tables[name].save(tmp_path, name)
+        assert len(pd.read_csv(tmp_path / f"tables/{name}.csv")) == len(names)
 
 
 def test_the_accuracy_figure_shows_each_seed(evidence, made):

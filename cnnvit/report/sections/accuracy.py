@@ -14,6 +14,8 @@ from cnnvit.report.figures.curves import lines
 from cnnvit.report.figures.rows import forest, seed_dots
 from cnnvit.report.words import CLEAN, CONDITIONS, NOISY, against_guessing, side_by_side
 
+MOST_LISTED = 200
+
 
 def accuracy(findings: Findings) -> Iterator[Block]:
     evidence = findings.evidence
@@ -81,4 +83,6 @@ def classes(findings: Findings) -> Iterator[Block]:
     caption = f"How many of the {evidence.dataset.classes} classes a run never gets right."
     yield Table("classes-at-zero", caption, side_by_side(zeros), ".0f")
     caption = "Each class's top-1 (%), as a mean over seeds."
-    yield Table("classes", caption, side_by_side(means), ".1f")
+    if evidence.dataset.classes > MOST_LISTED:
+        caption += f" These are the first {MOST_LISTED}, and the CSV file has them all."
+    yield Table("classes", caption, side_by_side(means), ".1f", most_rows=MOST_LISTED)

@@ -75,6 +75,8 @@ def confusion(findings: Findings) -> Iterator[Block]:
         "answers with its name that are. Low and high bound Wilson's 95% intervals"
         f"{', widened for the groups' * (groups is not None)}."
     )
+    if len(names) > 2 * MOST_CLASSES:
+        caption += f" These are the {2 * MOST_CLASSES} worst, and the CSV file has them all."
     worst_first = pd.DataFrame(table).sort_values("Recall (%)", kind="stable")
     yield Table("recall", caption, worst_first, ".1f", most_rows=2 * MOST_CLASSES)
 
