@@ -117,8 +117,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="a folder for the runs, the logs and the results")
     parser.add_argument("data", type=Path, help="a folder or a zip")
-    for key in ("image", "label", "group", "exclude"):
+    for key in ("image", "label", "group"):
         parser.add_argument(f"--{key}")
+    parser.add_argument("--exclude", action="append", default=[])
     sides = ["quick", "whole", "fastai", "earlier", "shelf"]
     parser.add_argument("--sides", nargs="+", choices=sides, default=sides[:3])
     parser.add_argument("--against", type=Path, help="the earlier release's checkout")
@@ -126,7 +127,8 @@ def main() -> None:
     keys = {k: v for k in ("image", "label", "group", "exclude") if (v := getattr(options, k))}
     data, results = options.data.absolute(), options.work / "results.csv"
     (folder := options.work.absolute() / data.stem).mkdir(parents=True, exist_ok=True)
-    flags = [f"--{key}={value}" for key, value in ({"data": data} | keys).items()]
+    flags = [f"--{k}={v}" for k, v in ({"data": data} | keys).items() if k != "exclude"]
+    flags += [f"--exclude={label}" for label in options.exclude]
     table = pd.read_csv(results) if results.exists() else pd.DataFrame(columns=["data", "side"])
     for side in options.sides:
         if side in ("fastai", "earlier") and not (folder / "split").exists():

@@ -60,18 +60,39 @@ def test_early_rounds_seldom_drop_the_best_and_soon_drop_the_hopeless():
     assert [funnel.rounds(n, 5) for n in (100, 230, 2000)] == [[100], [230], [160, 480, 2000]]
 
 
-def test_a_fine_tuned_figure_is_unbiased_covers_and_beats_the_validation_split_alone():
+def screened(labels, correct, held):
+    ticks = {"correct": correct, "held": held}
+    model = Screened.model_construct(**{k: "".join(map(str, 1 * v)) for k, v in ticks.items()})
+    return Screening.model_construct(labels=labels, owners=(), models={"a": model})
+
+
+def test_a_fine_tuned_figure_is_unbiased_and_its_interval_covers():
     rng, labels, found = np.random.default_rng(0), np.arange(800) % 4, []
     for _ in range(400):
         hardness = rng.random(800)
         tuned = np.where(rng.random(200) < 0.8, hardness[-200:], rng.random(200))[None] < 0.85
-        model = Screened.model_construct(correct="".join(map(str, 1 * (hardness < 0.8))))
-        screening = Screening.model_construct(labels=labels, owners=(), models={"a": model})
+        screening = screened(labels, hardness < 0.8, hardness[-200:] < 0.8)
         own = mean_interval(funnel.sample(screening, "a", tuned))
-        found.append((own.estimate, tuned.mean(), own.low < 0.85 < own.high))
-    ours, plain, covered = np.transpose(found)
-    assert ours.mean() == pytest.approx(0.85, abs=0.004) and ours.std() < 0.9 * plain.std()
-    assert 0.91 < covered.mean() < 0.98
+        found.append((own.estimate, own.low < 0.85 < own.high))
+    assert np.mean(found, axis=0) == pytest.approx([0.85, 0.95], abs=0.035)
+    assert np.mean(found, axis=0)[0] == pytest.approx(0.85, abs=0.004)
+
+
+@pytest.mark.parametrize("gained", [-2, 0, 1])
+def test_fine_tuning_is_credited_with_the_images_that_it_gained_and_no_more(gained):
+    """Even where the validation images are far easier than the rest."""
+    held = np.arange(30) < 24
+    screening = screened(np.arange(120) % 3, np.arange(120) < 81, held)
+    tuned = np.roll(np.arange(30) < 24 + gained, 3)[None]
+    assert funnel.sample(screening, "a", tuned).mean == pytest.approx(81 / 120 + gained / 30)
+
+
+def test_one_image_of_a_rare_class_does_not_outweigh_a_steady_gain():
+    labels = np.tile([0] * 99 + [1], 5)
+    held = np.arange(100) >= 20
+    tuned = (np.arange(100) >= 10) & (labels[-100:] == 0)
+    screening = screened(labels, np.tile(held, 5), held)
+    assert funnel.sample(screening, "a", tuned[None]).mean > funnel.sample(screening, "a").mean
 
 
 def test_more_seeds_come_only_where_they_could_change_the_choice():
@@ -127,6 +148,10 @@ def test_from_a_folder_to_an_export_first_quickly_and_then_in_full(tmp_path, cap
     (kept,) = runs.glob("*-seed*/complete.json")
     before, quick = kept.read_bytes(), cnnvit.load_run(study, "cnn-frozen", 1, runs=runs)
     assert main(["export", *where, "--out", str(tmp_path / "model")]) == 0
+    told = capsys.readouterr().out
+    assert "tried on photos" in told and "over max_params 700,000" in told and "quick run" in told
+    assert main(["export", *where, "--out", str(tmp_path / "no"), "--arch", "large"]) == 1
+    assert "over max_params" in capsys.readouterr().err
     assert "(MIT)" not in (tmp_path / "model/README.md").read_text("utf-8")  # it has no checkpoint
     test = cnnvit.load_data(tmp_path / "photos", report.study.recipe)["test"]
     capsys.readouterr()

@@ -15,6 +15,7 @@ HOPELESS_ERRORS, HOPELESS_GAP = 1.5, 0.02  # behind the leader by both
 CONTENDER_GAP = 0.01  # behind the leader: a model further back is not worth the time of tuning
 MUCH_CHEAPER = 1.5
 SEED_GAP = 0.005  # about how far a second seed moves a mean
+POOLED = 10  # a class's gain is drawn to the overall one as if by this many images
 
 
 def rounds(images: int, classes: int) -> list[int]:
@@ -40,23 +41,18 @@ def hopeless(correct: Mapping[str, Array], labels: Array, kept: int) -> dict[str
 def sample(screening: Screening, arch: str, held: Array | None = None) -> Sample:
     """Balanced accuracy over the training and validation images, by cross-validation.
 
-    `held` is (seeds, validation images), the correctness of runs that began with this model. The
-    figure is then theirs, corrected for how easy the frozen model found those images beside the
-    rest: a regression estimate, which has less luck in it than one small split.
+    `held` is (seeds, validation images), the correctness of runs that began with this model. What
+    they gain there over the frozen model is added. That pairs like with like, where one small
+    validation split alone would rank the models by luck.
     """
-    labels = np.array(screening.labels)
-    cells = np.array([list(screening.models[arch].correct)], float)
+    own, labels = screening.models[arch], np.array(screening.labels)
+    cells = np.array([list(own.correct)], float)
     if held is not None:
-        last, frozen = labels[-held.shape[1] :], cells[0, -held.shape[1] :]
-        shared = np.cov(held.mean(axis=0), frozen)
-        slope = np.clip(shared[0, 1] / shared[1, 1], 0, 1) if shared[1, 1] else 0
-        rest = held - slope * frozen
-        # A class's mean of the rest counts for all its images; one without any takes the overall.
-        means = pd.Series(rest.mean(axis=0)).groupby(last).mean()
-        own = means.reindex(labels).fillna(rest.mean()).to_numpy()
-        cells = np.repeat(slope * cells + own, len(held), axis=0)
-        worth = np.bincount(labels)[last] / np.bincount(last)[last]
-        cells[:, -len(last) :] += worth * (rest - own[-len(last) :])
+        last, sizes = labels[-held.shape[1] :], np.bincount(labels)
+        seen = np.bincount(last, minlength=len(sizes)) + POOLED
+        worth = sizes[last] * (1 / seen[last] + (POOLED / seen[sizes > 0]).sum() / len(last))
+        cells = np.repeat(cells, len(held), axis=0)
+        cells[:, -len(last) :] += worth * (held - np.array(list(own.held), float))
     return balanced_sample(cells, labels, np.array(screening.owners) if screening.owners else None)
 
 

@@ -84,7 +84,7 @@ class _Curves:
         if self.waiting is not None:
             kept = best_epoch(self.waiting.to_dict("records"))
             with theme():
-                self.show(learning_curves({self.label: [(self.waiting, kept)]}))
+                self.show(learning_curves({self.label: [(self.waiting, kept)]}, [self.label]))
         self.drawn, self.waiting = time.monotonic(), None
 
 

@@ -168,9 +168,11 @@ def _screen(
             why = f"{100 * gap:.1f} points behind"
             found[arch] = found[arch].model_copy(update={"dropped": why, "behind": gap})
             del left[arch]
-    for arch in left:
-        ticks = "".join(map(str, correct[arch][np.argsort(pool.order)].astype(int)))
-        found[arch] = found[arch].model_copy(update={"correct": ticks})
+    for arch, frozen in left.items():
+        held = frozen.fit()[1].argmax(dim=1).numpy() == dataset["validation"].labels
+        hits = {"correct": correct[arch][np.argsort(pool.order)], "held": held}
+        ticks = {key: "".join(map(str, own.astype(int))) for key, own in hits.items()}
+        found[arch] = found[arch].model_copy(update=ticks)
 
     screening = Screening(
         hardware=shelf.hardware,

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from importlib import import_module
 from pathlib import Path
+from shlex import quote
 
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.evidence import Evidence, Record
@@ -47,6 +48,9 @@ def export_one(
     chosen, verdict = recommendation(Findings(evidence))
     if not (arch := arch or chosen):
         raise Refusal("\n".join([*verdict, "To export one all the same, name it with --arch."]))
+    if arch not in evidence.archs and evidence.screening and study.on_shelf(arch) in study.shelf:
+        why = evidence.screening.models[study.on_shelf(arch)].dropped or "others did better"
+        raise Refusal(f"{arch} is no finalist ({why}). These are: {', '.join(evidence.archs)}.")
     if arch not in evidence.archs:
         raise Refusal(f"The study has no model {arch!r}. {nearest(arch, evidence.archs)}")
     job = _best_seed(evidence, arch, seed)
@@ -57,7 +61,7 @@ def export_one(
         raise Refusal(f"{job.title} has no {runtime} file: {failure}.")
     _write(out, store, {"": (evidence, record, runtime)})
     other = ", which is not the study's choice" * (arch != chosen)
-    done = f"Exported {job.title} ({runtime}){other}. Try: cnnvit predict DIR IMAGE"
+    done = f"Exported {job.title} ({runtime}){other}. Try: cnnvit predict {quote(str(out))} IMAGE"
     return [*adopted, *verdict, done]
 
 

@@ -1,5 +1,6 @@
 """Where a study's runs stand and how long the rest will take, for `cnnvit status` and `run`."""
 
+import json
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -127,6 +128,9 @@ def print_status(
             notes.append(f"The {words}: {_told(ticket)}")
     if study.screen and (waiting := [row.job for row in rows if row.state == "missing"]):
         notes.append(time_left(waiting, store))
+    if study.screen and (binding := store.binding(study)):
+        flags_told = f", with {json.dumps(study.flags)}" * bool(study.flags)
+        notes.append(f"This is as it last ran: on {binding.datasets[0].name}{flags_told}.")
     running = sum(row.state == "running" for row in rows)
     print(_table(rows), summary(rows, running or _at_once(store, rows)), *notes, sep="\n")
 

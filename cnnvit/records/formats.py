@@ -164,7 +164,7 @@ class Shelf(Frozen):
 
 
 class Screened(Frozen):
-    """`correct` has a 0 or a 1 for each image, and is empty if the model was dropped."""
+    """`correct` and `held` have a 0 or a 1 for each image, and are empty if it was dropped."""
 
     cost: Cost
     images: int = 0  # in its last round
@@ -172,6 +172,7 @@ class Screened(Frozen):
     behind: float | None = None  # the leader, if that is why it was dropped
     dropped: str = ""
     correct: str = ""  # on training and then validation images, each when its fold was held out
+    held: str = ""  # on validation images, with a head from the training images
 
 
 class Screening(Frozen):

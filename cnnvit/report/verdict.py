@@ -132,9 +132,11 @@ def _screened(findings: Findings, chosen: str) -> Iterator[str]:
     tried = sum(bool(own.images) for own in screening.models.values())
     yield f"Choose {evidence.label(chosen)}."
     own = mean_interval(samples[chosen], 0, 1)
+    among = f"Of the {tried} models" if tried > 1 else "As the only model"
     yield (
-        f"Of {counted(tried, 'model')} tried, it has the best balanced accuracy without the test "
-        f"images: {min(1, own.estimate):.1%} {percent_interval(own.low, own.high)}."
+        f"{among} tried on {evidence.dataset.name}, it has {'the best' if tried > 1 else 'this'} "
+        f"balanced accuracy without the test images: {min(1, own.estimate):.1%} "
+        f"{percent_interval(own.low, own.high)}."
     )
     if rivals := [arch for arch in samples if arch != chosen and arch not in verdict.excluded]:
         second = max(rivals, key=lambda arch: samples[arch].mean)
@@ -152,13 +154,19 @@ def _screened(findings: Findings, chosen: str) -> Iterator[str]:
             f"{samples[cheap].mean:.1%}, with {unit.format(costs[0][by])} against "
             f"{unit.format(costs[1][by])}. To take that, add --arch {cheap} to `cnnvit export`."
         )
-    else:
+    elif tried > 1:
         yield "No model that ties with it is much cheaper."
+    untried = [a for a, own in screening.models.items() if not own.images]
+    if out := [arch for arch in untried if arch not in screening.unfetched]:
+        first = f"{study.unscreened.labels[out[0]]} ({screening.models[out[0]].dropped})"
+        yield f"The limits ruled out {f'{len(out)} models, such as ' * bool(out[1:])}{first}."
     for arch, reasons in verdict.excluded.items():
         yield f"{evidence.label(arch)} is excluded: {'; '.join(reasons)}."
     if screening.unfetched:
         names = listing(study.unscreened.labels[arch] for arch in screening.unfetched)
         yield f"Not tried, as the weights could not be loaded: {names}."
+    if study.screen and study.screen.quick:
+        yield "This was a quick run: without --quick, the best is also fine-tuned."
 
 
 def _tie_break(findings: Findings) -> str:

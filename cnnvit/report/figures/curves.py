@@ -55,10 +55,12 @@ def lines(
     return figure
 
 
-def learning_curves(histories: dict[str, list[tuple[pd.DataFrame, int]]]) -> Figure:
+def learning_curves(
+    histories: dict[str, list[tuple[pd.DataFrame, int]]], names: list[str]
+) -> Figure:
     """A line for each run, given with the epoch whose weights were kept, which gets a marker."""
     figure, axes = panels(len(CURVES), 2.4)
-    style = looks(histories)
+    style = {label: look for label, look in looks(names).items() if label in histories}
     for axis, (column, (title, scale)) in zip(axes, CURVES.items(), strict=True):
         for label, runs in histories.items():
             for run, kept in runs:

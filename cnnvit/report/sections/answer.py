@@ -81,7 +81,10 @@ def answer(findings: Findings) -> Iterator[Block]:
     if baseline := against_guessing(evidence.labels["test", "clean"]):
         yield Prose(baseline, "item")
     for measure in HEADLINES:
-        if comparison := findings.closest(measure):
+        # A funnel's finalists are many and close, so its choice stands in for the runner-up.
+        own = (c for c in findings.comparisons if evidence.screening and c.measure == measure)
+        behind = next((c for c in own if c.rival == findings.verdict.arch), None)
+        if comparison := behind or findings.closest(measure):
             yield Prose(_headline(findings, comparison), "item")
     if len(evidence.archs) == 1:
         for measure in ("clean", *["balanced"] * bool(baseline), "noise"):

@@ -116,6 +116,8 @@ def adaptation(findings: Findings) -> Iterator[Block]:
 
 def collapse(findings: Findings) -> Iterator[Block]:
     evidence, tables = findings.evidence, {}
+    named = min(NAMED, max(1, evidence.dataset.classes // 3))
+    gets = "they get" if named > 1 else "it gets"
     for arch, label in evidence.study.labels.items():
         clean, noisy = (
             pd.DataFrame(100 * robustness.prediction_shares(evidence, arch, condition).T)
@@ -123,10 +125,10 @@ def collapse(findings: Findings) -> Iterator[Block]:
         )
         top = _falling(noisy.mean(axis=1))[:BARS]
         tables[label] = noisy.loc[top].rename(index=evidence.data.classes.__getitem__)
-        under_noise, without = (t.loc[top[:NAMED]].sum().mean() for t in (noisy, clean))
+        under_noise, without = (t.loc[top[:named]].sum().mean() for t in (noisy, clean))
         yield Prose(
             f"Under noise, {label} gives {under_noise:.1f}% of its answers to "
-            f"{listing(tables[label].index[:NAMED])}. On clean images they get {without:.1f}%.",
+            f"{listing(tables[label].index[:named])}. On clean images {gets} {without:.1f}%.",
             "item",
         )
     caption = (

@@ -55,10 +55,12 @@ def shelf_plot(findings: Findings, name: str, costs: list[str]) -> Plot:
         findings.evidence.screening,
     )
     assert screening
+    threads = findings.evidence.study.evaluation.timing.threads
     caption = (
         "The dark line joins the best model at each cost. Models are frozen unless it says "
         "otherwise. An open marker was dropped early, and is placed by its gap to the leader then. "
-        f"Latency is for one image, in PyTorch on {screening.hardware}."
+        f"Latency is for one image, in PyTorch on {counted(threads, 'thread')}; the machine is "
+        f"{screening.hardware}."
     )
     best = {cost: pareto(table[[cost, BALANCED.title]] * [-1, 1]) for cost in costs}
     return Plot(name, caption, lambda: shelf_map(table, BALANCED.title, best))
@@ -73,8 +75,9 @@ def screen(findings: Findings) -> Iterator[Block]:
         "This was a quick run, so none was fine-tuned. Running the study without --quick does that."
         if study.screen.quick
         else f"The best were then fine-tuned from their fitted heads, with "
-        f"{counted(len(study.seeds), 'seed')}. A fine-tuned model's figure is from the validation "
-        "images, corrected for how easy its frozen form found them."
+        f"{counted(len(study.seeds), 'seed')}. A fine-tuned model's figure is its frozen form's, "
+        f"plus what it gained over that on the {findings.evidence.data.counts['validation']:,} "
+        "validation images."
     )
     yield Prose(
         f"Each model within the limits was frozen, given a linear head, and ranked by "
@@ -83,7 +86,8 @@ def screen(findings: Findings) -> Iterator[Block]:
     )
     yield shelf_plot(findings, "screen", [COSTS["latency_ms"], COSTS["params"]])
     caption = (
-        "Low and High bound each model's own 95% interval, and Images is how many it saw. The rest "
-        "of this report is about the finalists. A checkpoint's licence covers what is made of it."
+        "Low and High bound each model's own 95% interval, and Images is how many screened it. The "
+        "rest of this report is about the finalists. A checkpoint's licence covers what is made of "
+        "it."
     )
     yield Table("screen", caption, shelf_table(findings).reset_index(drop=True), ".1f")

@@ -51,10 +51,14 @@ def curves(findings: Findings) -> Iterator[Block]:
     runs = {
         findings.evidence.label(arch): [(run.history, run.completion.best_epoch) for run in own]
         for arch, own in findings.evidence.records.items()
+        if own[0].job.spec.head != "frozen"
     }
+    if not runs:
+        yield Prose("A frozen model's head is fitted in one step, so it has no curve.")
+        return
     kept = "; ".join(f"{name} {listing(epoch for _, epoch in own)}" for name, own in runs.items())
     caption = f"A line for each seed. Markers show the epochs that were kept: {kept}."
-    yield Plot("learning-curves", caption, lambda: learning_curves(runs))
+    yield Plot("learning-curves", caption, lambda: learning_curves(runs, findings.evidence.names))
 
 
 def search(findings: Findings) -> Iterator[Block]:
@@ -110,7 +114,9 @@ def runtime(findings: Findings) -> Iterator[Block]:
             f"{counted(timing.settings.threads, 'thread')}, batch 1, "
             f"{counted(timing.settings.repeats, 'timing')} a run."
         )
-    elif not evidence.timings and evidence.study.is_timed:
+    elif not evidence.study.is_timed:
+        yield Prose("Their latencies are in the table of the models that were tried.")
+    elif not evidence.timings:
         yield Prose(
             "No latency is reported: no one machine has timed every run, and incompatible "
             "hardware profiles are not pooled. `cnnvit run` times them all.",
