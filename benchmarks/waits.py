@@ -11,13 +11,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
 HERE = Path(__file__).resolve().parents[1]
 CNNVIT = [sys.executable, "-m", "cnnvit.cli"]
-GROUPS = ("tiny", "report", "demo")
-PHOTOS = 1000
+GROUPS = ("tiny", "report", "demo", "data")
+PHOTOS, AUDITED = 1000, (6000, 60_000)
 Step = tuple[str | None, list[str | Path]]  # a step without a name only prepares the next
 
 
@@ -28,6 +29,15 @@ def make_photos(folder: Path) -> None:
     photos[0].resize((4032, 3024)).save(folder / "one.jpg", quality=90)
     for number in range(PHOTOS):
         photos[number % 2].rotate(number).save(folder / f"many/{number}.jpg", quality=90)
+
+
+def make_classes(folder: Path, count: int) -> None:
+    """Small JPEGs of smooth random colours, in 20 class folders."""
+    rng = np.random.default_rng(count)
+    for number in range(count):
+        (own := folder / f"class-{number % 20}").mkdir(parents=True, exist_ok=True)
+        image = Image.fromarray(rng.integers(256, size=(6, 8, 3), dtype=np.uint8))
+        image.resize((128, 96)).save(own / f"{number}.jpg")
 
 
 def steps(groups: list[str], new: Path, photos: Path) -> Iterator[Step]:
@@ -45,6 +55,8 @@ def steps(groups: list[str], new: Path, photos: Path) -> Iterator[Step]:
     if "demo" in groups:
         folders = ["--runs", new / "demo", "--out", new / "demo-report"]
         yield "./run_all.sh", ["bash", "run_all.sh", *folders]
+    for count in AUDITED if "data" in groups else ():
+        yield f"cnnvit data, {count:,} photos", [*CNNVIT, "data", photos / str(count)]
 
 
 def seconds(words: list[str | Path], checkout: Path, cache: Path) -> float:
@@ -69,6 +81,8 @@ def main() -> None:
     taken: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
     with tempfile.TemporaryDirectory() as scratch:
         make_photos(photos := Path(scratch, "photos"))
+        for count in AUDITED if "data" in options.only else ():
+            make_classes(photos / str(count), count)
         for _, checkout in sides:
             seconds([sys.executable, "-m", "compileall", "-q", "cnnvit"], checkout, photos)
         for turn in range(options.rounds):

@@ -4,6 +4,7 @@ extends: lightweight
 title: MobileNetV3-Small and ResNet18 on CIFAR-100, at the full protocol
 note: MobileNetV3-Small is timm's network and checkpoint, where the publication has torchvision's.
 data: cifar100
+published: lightweight
 models:
   squeezenet: null
   shufflenet: null

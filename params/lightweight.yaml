@@ -37,3 +37,36 @@ recipe:
   split_seed: 42
   deterministic: true
 evaluation: {batch_size: 64, robustness_images: 1000, adaptation_images: 512}
+published:
+  setting: one seed, in mixed precision
+  claims:
+    # SqueezeNet is last, and three models beat every smaller one, so they are in the Pareto set.
+    - measure: clean
+      models: [squeezenet, shufflenet, mobilenet-v3, mobilenet-v2, efficientnet-b0, resnet18, efficientnet-v2]
+      order: lower
+    - {measure: clean, models: [shufflenet, squeezenet]}
+    - {measure: clean, models: [mobilenet-v3, squeezenet, shufflenet]}
+    - {measure: clean, models: [efficientnet-b0, squeezenet, shufflenet, mobilenet-v3, mobilenet-v2]}
+    # Pretraining helps everywhere.
+    - {measure: clean, models: [efficientnet-b0, efficientnet-b0-scratch]}
+    - {measure: clean, models: [mobilenet-v3, mobilenet-v3-scratch]}
+    - {data: cifar10, measure: clean, models: efficientnet-v2, figure: 0.9757}
+    - {data: cifar10, measure: clean, models: efficientnet-b0, figure: 0.9735}
+    - {data: cifar10, measure: clean, models: resnet18, figure: 0.9652}
+    - {data: cifar10, measure: top5, models: [efficientnet-b0, efficientnet-b0-scratch], figure: 0.0042}
+    - {data: cifar10, measure: top5, models: [mobilenet-v3, mobilenet-v3-scratch], figure: 0.0047}
+    - {data: cifar10, measure: clean, models: efficientnet-b0-scratch, figure: [0.88, 1]}
+    - {data: cifar10, measure: clean, models: mobilenet-v3-scratch, figure: [0.88, 1]}
+    - {data: cifar100, measure: clean, models: efficientnet-v2, figure: 0.8698}
+    - {data: cifar100, measure: clean, models: efficientnet-b0, figure: 0.8613}
+    - {data: cifar100, measure: clean, models: resnet18, figure: 0.8253}
+    - {data: cifar100, measure: top5, models: efficientnet-b0, figure: 0.9729}
+    - {data: cifar100, measure: top5, models: efficientnet-v2, figure: 0.9669}
+    - {data: cifar100, measure: top5, models: [efficientnet-b0, efficientnet-b0-scratch], figure: 0.0543}
+    - {data: cifar100, measure: top5, models: [mobilenet-v3, mobilenet-v3-scratch], figure: 0.0974}
+    - {data: tiny-imagenet, measure: clean, models: efficientnet-v2, figure: 0.7873}
+    - {data: tiny-imagenet, measure: clean, models: efficientnet-b0, figure: 0.7808}
+    - {data: tiny-imagenet, measure: top5, models: efficientnet-b0, figure: 0.9242}
+    - {data: tiny-imagenet, measure: top5, models: efficientnet-v2, figure: 0.9179}
+    - {data: tiny-imagenet, measure: top5, models: [efficientnet-b0, efficientnet-b0-scratch], figure: 0.119}
+    - {data: tiny-imagenet, measure: top5, models: [mobilenet-v3, mobilenet-v3-scratch], figure: 0.161}

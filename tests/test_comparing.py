@@ -93,12 +93,12 @@ def test_each_claim_is_measured_on_the_records(evidence):
 
 def test_the_table_names_our_hardware_and_gives_causes_only_where_we_differ(tmp_path, trained):
     (evidence,) = collect(variant(tmp_path, PUBLISHED), trained)
-    made = blocks(evidence, published.reproduction)
+    made = list(published.reproduction([Findings(evidence)]))
     table = named(made)[Table, "reproduction"].data
     assert table["Published"].tolist() == ["500", "higher", "1, 3", "3"]
     assert table["Timed on"].tolist() == ["", "", "", str(evidence.timed["cnn"][0].hardware)]
     assert "Too good." in text(made) and "Never shown." not in text(made)
-    untimed = named(blocks(replace(evidence, timings=[]), published.reproduction))
+    untimed = named(published.reproduction([Findings(replace(evidence, timings=[]))]))
     assert untimed[Table, "reproduction"].data["Verdict"].iloc[-1] == "not measured"
 
 
@@ -108,6 +108,8 @@ def test_the_table_names_our_hardware_and_gives_causes_only_where_we_differ(tmp_
         (PUBLISHED.replace("models: cnn", "models: cn"), "no model 'cn'"),
         (PUBLISHED.replace("figure: 5", "figur: 5"), r"claims.0.figur: unknown key.*figure"),
         (PUBLISHED.replace("[vit, cnn]}", "vit}"), "give a figure"),
+        (PUBLISHED.replace("figure: 5", "data: digit"), "no data 'digit'"),
+        ("published: demo", "the study demo has no claims to borrow"),
         ("baseline: papr", "baseline: There is no study named 'papr'"),
         ("models: {cnn: {tier: small}}", "models.vit needs a tier"),
     ],
@@ -115,6 +117,31 @@ def test_the_table_names_our_hardware_and_gives_causes_only_where_we_differ(tmp_
 def test_mistakes_are_refused_before_training(tmp_path, typed, told):
     with pytest.raises(Refusal, match=told):
         variant(tmp_path, typed)
+
+
+def test_a_part_of_a_study_is_held_against_its_claims_and_the_rest_are_not_run(evidence):
+    """The records of digits stand in for those of `lightweight-cifar100`."""
+    part = load_study("lightweight-cifar100")
+    own = recast(evidence, {arch: PAIR[arch != "mobilenet-v3"] for arch in part.models})
+    study = own.study.model_copy(update={"published": part.published, "data": part.data})
+    own = replace(own, study=study, dataset=own.dataset.model_copy(update={"name": "cifar100"}))
+    table = named(published.reproduction([Findings(own)]))[Table, "reproduction"].data
+    ran = table[table["Verdict"] != "not run"].set_index("Published")
+    assert len(table) == len(part.published.claims) and "SqueezeNet 1.1" in table["Figure"][0]
+    assert set(ran["Data"]) == {"CIFAR-100"} and sorted(ran.index) == ["82.53", "9.74", "higher"]
+    first, second = ((evidence.scores(arch, "rank") <= 5).mean() for arch in PAIR)
+    assert ran.at["9.74", "Ours"] == pytest.approx(100 * (first - second), abs=0.005)
+
+
+@pytest.mark.parametrize("order", ["higher", "lower"])
+def test_against_several_models_a_claim_must_hold_for_the_closest(evidence, order):
+    worse, better = sorted(PAIR, key=lambda arch: evidence.scores(arch).mean())
+    first = better if order == "higher" else worse
+    findings = Findings(recast(evidence, {"A": first, "B": worse, "C": better}))
+    (check,) = checks(findings, (Claim(measure="clean", models=tuple("ABC"), order=order),))
+    assert check.ours.estimate == 0 and check.verdict == "does not hold"
+    gap = Interval(-2, -3, -1, 0, True)
+    assert (Check(check.claim, gap).verdict == "holds") == (order == "lower")
 
 
 def test_claims_and_baselines_are_not_inherited():

@@ -129,8 +129,20 @@ def test_a_search_is_followed_by_a_job_that_submits_the_rest(tmp_path, store, cl
     assert sorted(name.split("-")[2] for *_, name in queued()) == ["evaluate", "time", "train"]
 
 
-def test_a_job_that_saves_nothing_is_not_requeued_for_ever(study, tmp_path):
-    task = Task(Plan(study, {}, Store(tmp_path), False), Resources(), "train", "one")
+def test_a_funnel_is_one_job_that_keeps_its_flags(tmp_path, cluster, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    where = [str(TINY.with_name("funnel.yaml")), "--runs", str(tmp_path / "runs")]
+    for _ in range(2):
+        assert main(["run", *where, "--slurm", "--quick"]) == 0
+        assert "The funnel is job 1." in capsys.readouterr().out
+    wait_for(lambda: not queued(), 400)
+    assert main(["status", *where]) == 0
+    assert "1 done" in (told := capsys.readouterr().out) and "report.html" in told, told
+
+
+@pytest.mark.parametrize("step", [("train", "one"), ("funnel",)])
+def test_a_job_that_saves_nothing_is_not_requeued_for_ever(study, tmp_path, step):
+    task = Task(Plan(study, {}, Store(tmp_path), False), Resources(), *step)
     twice = task.checkpoint().function.checkpoint().function
     assert twice.checkpoint() is None
     (saved := tmp_path / "one" / files.CHECKPOINT).parent.mkdir(parents=True)

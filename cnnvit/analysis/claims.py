@@ -20,6 +20,7 @@ class Check:
     claim: Claim
     ours: Interval | None  # None if this study cannot measure it
     timing: TimingRecord | None = None  # one of those that `ours` depends on
+    is_run: bool = True  # whether the study has its models and its data
 
     @property
     def even(self) -> float:
@@ -31,16 +32,17 @@ class Check:
         if self.ours is None or len(self.claim.models) == 1:
             return 0
         side = (self.ours.low > self.even) - (self.ours.high < self.even)
-        return side if np.mean(self.claim.figure or np.inf) > self.even else -side
+        unsized = np.inf if self.claim.order == "higher" else -np.inf
+        return side if np.mean(self.claim.figure or unsized) > self.even else -side
 
     @property
     def verdict(self) -> str:
         if self.ours is None:
-            return "not measured"
+            return "not measured" if self.is_run else "not run"
         if not (figure := self.claim.figure):
             return "holds" if self.direction > 0 else "does not hold"
         if self.ours.low <= max(figure) and min(figure) <= self.ours.high:
-            tied = len(self.claim.models) == 2 and not self.direction
+            tied = len(self.claim.models) > 1 and not self.direction
             return "holds, but is a tie" if tied else "holds"
         return "holds in direction only" if self.direction > 0 else "does not hold"
 
@@ -55,7 +57,9 @@ def checks(findings: Findings, claims: tuple[Claim, ...]) -> list[Check]:
     machines = {str(timing.hardware): timing for timing in reversed(timings)}
     under = {name: findings.under(runtime, name) for name in sorted(machines)}
     for claim in claims:
-        if claim.measure in TIMED:
+        if claim.data not in (None, evidence.dataset.name) or {*claim.models} - {*evidence.archs}:
+            found.append(Check(claim, None, is_run=False))
+        elif claim.measure in TIMED:
             each = [Check(claim, _ours(f, claim), machines[name]) for name, f in under.items()]
             found += each or [Check(claim, None)]
         else:
@@ -67,7 +71,7 @@ def possible(evidence: Evidence, measure: str) -> tuple[float, float]:
     """The least and the most that one model can have."""
     if measure == "best_epoch":
         return 1, max(run.job.spec.recipe.epochs for run in evidence.all_records)
-    most = {"clean": 1, "noise": 1, "ece": 1, "brier": 2}
+    most = {"clean": 1, "top5": 1, "noise": 1, "ece": 1, "brier": 2}
     return 0, (most | {"classes_at_zero": evidence.dataset.classes}).get(measure, np.inf)
 
 
@@ -75,8 +79,9 @@ def _ours(findings: Findings, claim: Claim) -> Interval | None:
     samples = [s for arch in claim.models if (s := _sample(findings, claim.measure, arch))]
     if len(samples) < len(claim.models):
         return None
-    if len(samples) == 2:
-        found = difference(*samples)
+    if rivals := samples[1:]:
+        closest = max if claim.order == "higher" else min
+        found = difference(samples[0], closest(rivals, key=lambda rival: rival.mean))
     elif claim.measure == "latency_ratio":  # a logarithm
         found = mean_interval(samples[0], least=-np.inf)
     else:
@@ -89,8 +94,6 @@ def _ours(findings: Findings, claim: Claim) -> Interval | None:
 
 def _sample(findings: Findings, measure: str, arch: str) -> Sample | None:
     evidence, criteria = findings.evidence, findings.choice.weights.keys()
-    if arch not in evidence.records:
-        return None
     parts = {
         "score": criteria,
         "latency_part": criteria & {"latency"},

@@ -45,6 +45,7 @@ class Measure:
 MEASURES = {
     "top1": Measure("top-1", 2, 100, "%"),
     "clean": Measure("clean top-1", 2, 100, "%"),
+    "top5": Measure("top-5", 2, 100, "%"),
     "balanced": Measure("balanced top-1", 2, 100, "%"),
     "noise": Measure("noisy top-1", 2, 100, "%"),
     "corruption": Measure("mean corruption top-1", 2, 100, "%"),

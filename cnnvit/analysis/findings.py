@@ -284,6 +284,8 @@ class Findings:
             scores = evidence.corruption_scores(arch)
         elif measure in ("clean", "noise"):
             scores = evidence.scores(arch, condition=measure)
+        elif measure == "top5":
+            scores = evidence.scores(arch, "rank") <= 5
         else:
             scores = evidence.scores(arch, measure)
         return per_image_sample(scores, evidence.groups("test", scores.shape[1]))

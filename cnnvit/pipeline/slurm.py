@@ -77,7 +77,9 @@ class Task:
 
     def _saved(self) -> set[tuple[Path, int]]:
         runs = self.plan.store.folder
-        files = (runs / self.run).glob(CHECKPOINT) if self.run else runs.glob("**/eval/*.json")
+        patterns = ["**/eval/*.json", *[f"*/{CHECKPOINT}"] * (self.step == "funnel")]
+        stored = (file for pattern in patterns for file in runs.glob(pattern))
+        files = (runs / self.run).glob(CHECKPOINT) if self.run else stored
         return {(file, file.stat().st_mtime_ns) for file in files}
 
     def _work(self) -> None:

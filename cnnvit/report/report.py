@@ -95,7 +95,7 @@ SECTIONS: dict[str, Maker] = {
     "runtimes": _each(deployment.speeds),
     "exports": _each(deployment.accuracies),
     "verdicts": _each(deployment.verdicts),
-    "reproduction": _each(published.reproduction),
+    "reproduction": published.reproduction,
     "baseline": _each(published.baseline),
     "limits": _each(provenance.limits),
     "provenance": _each(provenance.provenance),

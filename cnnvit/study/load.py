@@ -183,6 +183,8 @@ def _read(path: Path, children: tuple[Path, ...], files: list[dict[str, Any]]) -
     files.append(keys)
     if keys.get("baseline") is not None and not children:
         keys["baseline"] = str(_other_study(path, "baseline", keys["baseline"]))
+    if isinstance(lender := keys.get("published"), str):
+        keys["published"] = _borrow(path, lender, children)
     parent: dict[str, Any] = {}
     if (extends := keys.pop("extends", None)) is not None:
         parent = _read(_other_study(path, "extends", extends), (*children, path), files)
@@ -195,6 +197,15 @@ def _read(path: Path, children: tuple[Path, ...], files: list[dict[str, Any]]) -
         return merge(parent, keys, ())
     except Refusal as error:
         raise Refusal(f"{path}: {error}") from None
+
+
+def _borrow(path: Path, lender: str, children: tuple[Path, ...]) -> dict[str, Any]:
+    """Another study's claims, for a study that runs a part of it."""
+    keys = _read(_other_study(path, "published", lender), (*children, path), [])
+    if not isinstance(keys.get("published"), dict):
+        raise Refusal(f"{path}: published: the study {lender} has no claims to borrow.")
+    labels = {arch: own.get("label", arch) for arch, own in keys.get("models", {}).items()}
+    return {"labels": labels} | keys["published"]
 
 
 def _check_size(path: Path, events: Iterable[Event]) -> None:

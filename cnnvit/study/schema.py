@@ -185,10 +185,11 @@ class Selection(Frozen):
 
 
 class Claim(Frozen):
-    """A published figure: of one model, or of the first of two against the second."""
+    """A published figure: of one model, or of the first against the closest of the others."""
 
     measure: Literal[
         "clean",
+        "top5",
         "noise",
         "ece",
         "nll",
@@ -200,7 +201,9 @@ class Claim(Frozen):
         "other_parts",
         "latency_ratio",
     ]
-    models: Annotated[tuple[Text, ...], Field(min_length=1, max_length=2), ONE_OR_MORE, DISTINCT]
+    models: Annotated[tuple[Text, ...], Field(min_length=1), ONE_OR_MORE, DISTINCT]
+    data: Text | None = None  # in a study of several data sets
+    order: Literal["higher", "lower"] = "higher"
     figure: Annotated[tuple[Real, ...], ONE_OR_MORE] = ()  # several span the published runs
     cause: Text | None = None
 
@@ -218,6 +221,7 @@ class Claim(Frozen):
 class Publication(Frozen):
     setting: Text
     claims: Annotated[tuple[Claim, ...], Field(min_length=1)]
+    labels: dict[Text, Text] = Field(default_factory=dict)  # of models that this study may lack
 
 
 class Reading(Frozen):
@@ -287,9 +291,13 @@ class StudyFile(Reading):
         tiers = {arch: entry.tier for arch, entry in self.models.items()}
         if any(tiers.values()) and (without := [arch for arch in tiers if not tiers[arch]]):
             raise ValueError(f"models.{without[0]} needs a tier, as other models have one")
+        borrowed = self.published.labels if self.published else {}
+        known, names = [*self.models, *borrowed], [Path(data).stem for data in self.data]
         for claim in self.published.claims if self.published else ():
-            for arch in sorted(set(claim.models) - self.models.keys()):
-                raise ValueError(f"published: no model {arch!r}. {nearest(arch, self.models)}")
+            for arch in sorted(set(claim.models) - set(known)):
+                raise ValueError(f"published: no model {arch!r}. {nearest(arch, known)}")
+            if claim.data and claim.data not in names and not borrowed:
+                raise ValueError(f"published: no data {claim.data!r}. {nearest(claim.data, names)}")
         if self.selection.weights.corruption and not self.evaluation.corruptions:
             raise ValueError("selection.weights.corruption needs evaluation.corruptions: true")
         if (runtime := self.selection.runtime) in set(EXPORTS) - set(self.evaluation.exports):

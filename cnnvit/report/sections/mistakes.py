@@ -4,6 +4,7 @@ All of it is of the one run that `cnnvit export` would take.
 """
 
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -112,7 +113,9 @@ def mistakes(findings: Findings) -> Iterator[Block]:
         "only if you check the right answers too, or the score will be flattered."
     )
     worst = table.head(MOST_PICTURES)
-    notes = [f"{r.prediction}? {r.confidence:.0%}\n{r.file}" for r in worst.itertuples()]
+    notes = [
+        f"{r.prediction}? {r.confidence:.0%}\n{PurePath(r.file).name}" for r in worst.itertuples()
+    ]
     if notes:
         caption = "Its surest mistakes: the label above, and its answer and the file below."
         shown = images[worst.index]

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from cnnvit.analysis.claims import Check, checks
+from cnnvit.analysis.claims import TIMED, Check, checks
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.comparisons import MEASURES
 from cnnvit.analysis.evidence import Record, common_setting, totals
@@ -19,7 +20,7 @@ from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Plot, Prose, Table
 from cnnvit.report.figures.curves import against_cost
 from cnnvit.report.words import CLEAN, NOISY, RUNTIMES, listing
-from cnnvit.study.datasets import is_other_data
+from cnnvit.study.datasets import TITLES, is_other_data
 from cnnvit.study.load import load_study
 from cnnvit.study.schema import Study
 
@@ -30,32 +31,51 @@ FATES = {1: "survives", 0: "is a tie", -1: "is reversed"}
 def _row(check: Check, study: Study, title: str) -> dict[str, Any]:
     """The claim with the digits that it was given, and under `title` what was measured."""
     claim, measure = check.claim, MEASURES[check.claim.measure]
-    labels = [study.labels[arch] for arch in claim.models]
+    known = (study.published.labels if study.published else {}) | study.labels
+    labels = [known[arch] for arch in claim.models]
+    if labels[2:]:
+        closest = "highest" if claim.order == "higher" else "lowest"
+        labels[1:] = [f"the {closest} of {listing(labels[1:])}"]
     subject = (" ÷ " if claim.measure == "latency_ratio" else " − ").join(labels)
     figures = ", ".join(f"{measure.scale * x:g}" for x in claim.figure).replace("-", "−")
     ours = measure.columns(check.ours, title) if check.ours else {}
     return {
         "Figure": f"{measure.gap_title if labels[1:] else measure.title}: {subject}",
-        "Published": figures or "higher",
+        "Published": figures or claim.order,
         **{key: round(ours.get(key, np.nan), measure.digits) for key in (title, "Low", "High")},
     }
 
 
-def reproduction(findings: Findings) -> Iterator[Block]:
-    study = findings.evidence.study
-    if not study.published or is_other_data(study, [findings.evidence.dataset]):
+def reproduction(every: list[Findings]) -> Iterator[Block]:
+    study = every[0].evidence.study
+    own = {
+        name: findings
+        for findings in every
+        if (name := findings.evidence.dataset.name) in study.data
+        or not is_other_data(study, [findings.evidence.dataset])
+    }
+    if not (study.published and own):
         return
-    found = checks(findings, study.published.claims)
+    rows: list[tuple[str, Check]] = []
+    for data, group in groupby(study.published.claims, lambda claim: claim.data):
+        claims = tuple(group)
+        for name in [data] if data else own:
+            made = checks(own.get(name, every[0]), claims)  # on other data, they are not run
+            rows += [(TITLES.get(name, name), check) for check in made]
+    titles, found = zip(*rows, strict=True)
     counts = Counter(check.verdict for check in found).most_common()
     yield Prose("Do the published findings hold?", "question")
     tally = "; ".join(f"{kind}, {n}" for kind, n in counts)
     yield Prose(f"Of {counted(len(found), 'row')}: {tally}.")
     table = pd.DataFrame([_row(check, study, "Ours") for check in found])
-    table["Timed on"] = [str(check.timing.hardware) if check.timing else "" for check in found]
+    if len(set(titles)) > 1:
+        table.insert(0, "Data", titles)
+    if timed := any(check.claim.measure in TIMED for check in found):
+        table["Timed on"] = [str(check.timing.hardware) if check.timing else "" for check in found]
     table["Verdict"] = [check.verdict for check in found]
+    how = f" Our latencies are in {RUNTIMES[study.selection.runtime]}, on the hardware named."
     caption = (
-        f"Published: {study.published.setting}. Our latencies are in "
-        f"{RUNTIMES[study.selection.runtime]}, on the hardware named. A figure holds if our 95% "
+        f"Published: {study.published.setting}.{how * timed} A figure holds if our 95% "
         "interval (Low to High) reaches it, or the span of its runs. It holds in direction only if "
         "our interval misses it but puts the models in the same order. That is strict, since a "
         "published figure has noise of its own. No row is corrected for the others."
