@@ -210,8 +210,7 @@ def test_without_any_checkpoint_it_says_how_to_work_offline_before_any_work(tmp_
 
 
 def test_every_checkpoint_on_the_shelf_has_the_licence_that_timm_gives():
-    import timm
-
+    timm = pytest.importorskip("timm", "1.0.32", "an old timm records few licences")
     for entry in cnnvit.load_study("photos").models.values():
         assert timm.get_pretrained_cfg(entry.repository[5:]).license == entry.licence.lower()
 

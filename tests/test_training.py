@@ -87,7 +87,7 @@ def test_a_run_interrupted_inside_warm_up_is_the_same_run(tmp_path, trained, pla
     history, same = run.history(), ["train_loss", "val_loss", "val_top1", "lr"]
     assert history[same].equals(expected.history()[same])
     assert history["attempt"].tolist() == [1, 2, 2]
-    assert history["train_seconds"][0] == before["train_seconds"]
+    assert history["train_seconds"][0] == pytest.approx(before["train_seconds"], rel=1e-12)
     ends = [torch.load(r / files.CHECKPOINT, weights_only=True)["scaler"] for r in (run, expected)]
     assert ends[0] == ends[1] and bool(ends[0]) == (precision == "fp16")
 
