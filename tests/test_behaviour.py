@@ -29,6 +29,7 @@ from cnnvit.records.store import Store
 from cnnvit.study.load import load_study
 from cnnvit.study.stages import Stage, all_stages
 from cnnvit.training.attempt import train_run
+from cnnvit.training.probes import outputs, same_outputs
 
 NETS = """
 from parts.blocks import Act
@@ -248,3 +249,18 @@ def test_the_verdict_says_when_todays_split_differs(tmp_path, capsys):
     assert main([*words, str(tmp_path / "b")]) == 0
     assert "may be flattered" in capsys.readouterr().out
     assert "may be flattered" in (tmp_path / "b/README.md").read_text("utf-8")
+
+
+def test_rounding_that_a_network_magnifies_is_no_change_of_its_code():
+    class Touchy(torch.nn.Module):
+        def __init__(self, kind, offset=0):
+            super().__init__()
+            self.kind, self.offset = kind, offset
+
+        def forward(self, x):
+            return (x.to(self.kind).flatten(1)[:, 1:] ** 5 / 3).sin() + self.offset
+
+    recorded = outputs(Touchy(torch.float64), 4)
+    assert torch.dist(*map(torch.tensor, (recorded, outputs(Touchy(torch.float32), 4)))) > 0.005
+    assert same_outputs(Touchy(torch.float32), 4, recorded)
+    assert not same_outputs(Touchy(torch.float32, 0.01), 4, recorded)

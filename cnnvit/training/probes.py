@@ -21,6 +21,7 @@ from cnnvit.training.loop import fit, needs_refit, seed_epoch, start
 
 EXACT = Machine(torch.device("cpu"), "fp64")
 OUTPUT_TOLERANCE = 1e-3  # of an image's largest logit; in fp32, CPUs differ by about 1e-6
+NUDGE = 1e-4  # of a pixel: about a thousand roundings
 UNFAIR = (
     "it was trained with a head that started too large, or with BatchNorm statistics that lag "
     "behind its weights, which ranks it too low"
@@ -67,21 +68,28 @@ def changes(job: Job, train_images: int, then: Code, today: Code) -> list[str]:
 
 
 @torch.no_grad()
-def outputs(model: nn.Module, size: int) -> tuple[tuple[float, ...], ...]:
+def outputs(model: nn.Module, size: int, nudge: float = 0) -> tuple[tuple[float, ...], ...]:
     """A few logits of a trained model on the CPU, for fixed patterns from faint to harsh.
 
     They show what a few steps from small weights cannot, such as ReLU6 in place of ReLU.
     """
     pattern = (torch.arange(9 * size**2) ** 2 % 251 / 125 - 1).view(3, 3, size, size)
+    pattern *= 1 + nudge * torch.arange(pattern.numel()).view_as(pattern).cos()
     seed_epoch(0, 0)
     logits = model.eval()(pattern * torch.tensor([0.5, 2, 16]).view(3, 1, 1, 1))
     return tuple(map(tuple, logits[:, :8].nan_to_num().tolist()))
 
 
 def same_outputs(model: nn.Module, size: int, recorded: tuple[tuple[float, ...], ...]) -> bool:
+    """On the harsh pattern, a network such as EfficientNet magnifies rounding a thousandfold. So a
+    logit may also move as far as a slight change of the pattern moves it."""
     now, then = torch.tensor(outputs(model, size)), torch.tensor(recorded)
-    reach = OUTPUT_TOLERANCE * then.abs().amax(dim=1, keepdim=True).clamp(min=1)
-    return now.shape == then.shape and bool(((now - then).abs() <= reach).all())
+    if now.shape != then.shape:
+        return False
+    excess = (now - then).abs().amax(dim=1) - OUTPUT_TOLERANCE * then.abs().amax(dim=1).clamp(min=1)
+    if (excess > 0).any():
+        excess -= (torch.tensor(outputs(model, size, NUDGE)) - now).abs().amax(dim=1)
+    return bool((excess <= 0).all())
 
 
 def _tiny_model(recipe: Recipe) -> nn.Module:
