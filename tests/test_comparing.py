@@ -19,7 +19,7 @@ from cnnvit.report.blocks import Plot, Table
 from cnnvit.report.report import load_report
 from cnnvit.report.sections import answer, overview, published, training
 from cnnvit.study.load import load_study
-from cnnvit.study.schema import Claim
+from cnnvit.study.publication import Claim
 
 PAIR = ("cnn", "vit")
 PUBLISHED = """

@@ -10,7 +10,7 @@ from cnnvit.analysis.intervals import Interval, Sample, difference, mean_interva
 from cnnvit.analysis.robustness import class_accuracy
 from cnnvit.records.formats import TimingRecord
 from cnnvit.records.timings import setting
-from cnnvit.study.schema import Claim
+from cnnvit.study.publication import Claim
 
 TIMED = ("score", "latency_part", "latency_ratio")
 

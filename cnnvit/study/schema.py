@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from cnnvit.errors import Refusal, nearest
+from cnnvit.study.publication import Publication
 from cnnvit.study.recipe import Recipe, Tuning
 from cnnvit.study.values import (
     DISTINCT,
@@ -182,46 +183,6 @@ class Selection(Frozen):
     def has_weights(self) -> bool:
         """Whether the study set its own. The default ones count only under a matched budget."""
         return "weights" in self.model_fields_set
-
-
-class Claim(Frozen):
-    """A published figure: of one model, or of the first against the closest of the others."""
-
-    measure: Literal[
-        "clean",
-        "top5",
-        "noise",
-        "ece",
-        "nll",
-        "brier",
-        "classes_at_zero",
-        "best_epoch",
-        "score",
-        "latency_part",
-        "other_parts",
-        "latency_ratio",
-    ]
-    models: Annotated[tuple[Text, ...], Field(min_length=1), ONE_OR_MORE, DISTINCT]
-    data: Text | None = None  # in a study of several data sets
-    order: Literal["higher", "lower"] = "higher"
-    figure: Annotated[tuple[Real, ...], ONE_OR_MORE] = ()  # several span the published runs
-    cause: Text | None = None
-
-    @model_validator(mode="after")
-    def _says_something(self) -> Self:
-        if len(self.models) == 1 and self.measure == "latency_ratio":
-            raise ValueError("a ratio needs two models")
-        if len(self.models) == 1 and not self.figure:
-            raise ValueError("give a figure, or two models with the higher one first")
-        if self.measure == "latency_ratio" and min(self.figure, default=1) <= 0:
-            raise ValueError("a ratio must be above 0")
-        return self
-
-
-class Publication(Frozen):
-    setting: Text
-    claims: Annotated[tuple[Claim, ...], Field(min_length=1)]
-    labels: dict[Text, Text] = Field(default_factory=dict)  # of models that this study may lack
 
 
 class Reading(Frozen):
