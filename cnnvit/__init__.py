@@ -19,7 +19,7 @@ _PUBLIC = {
     "cnnvit.data.dataset": ["load_data"],
     "cnnvit.errors": ["Refusal"],
     "cnnvit.models.build": ["build_model"],
-    "cnnvit.models.cost": ["count_macs"],
+    "cnnvit.models.cost": ["count_macs", "count_params"],
     "cnnvit.models.match": ["match_budget"],
     "cnnvit.pipeline.run": ["run_study"],
     "cnnvit.report.report": ["load_report"],
@@ -46,7 +46,7 @@ if TYPE_CHECKING:  # the same, as editors read it
     from cnnvit.data.dataset import load_data as load_data
     from cnnvit.errors import Refusal as Refusal
     from cnnvit.models.build import build_model as build_model
-    from cnnvit.models.cost import count_macs as count_macs
+    from cnnvit.models.cost import count_macs as count_macs, count_params as count_params
     from cnnvit.models.match import match_budget as match_budget
     from cnnvit.pipeline.run import run_study as run_study
     from cnnvit.report.report import load_report as load_report

@@ -11,6 +11,7 @@ from torch import nn
 import cnnvit
 from cnnvit.data.cache import prepare
 from cnnvit.data.dataset import open_dataset
+from cnnvit.data.distort import distort, draw_distortions
 from cnnvit.deploy import eager
 from cnnvit.records import run as files
 from cnnvit.records.store import Store
@@ -55,17 +56,44 @@ def test_replayed_steps_are_the_plain_ones(study, arch, optimiser):
     assert ours == pytest.approx(plain, abs=1e-4)
 
 
-@pytest.mark.parametrize(("precision", "compiled"), [("bf16", True), ("fp16", False)])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("optimiser", ["adamw", "muon"])
 @pytest.mark.parametrize("place", [0, 2], ids=["cnn", "vit"])
-def test_an_interrupted_run_is_the_same_run(tmp_path, place, optimiser, precision, compiled):
+def test_an_interrupted_run_is_the_same_run(tmp_path, place, optimiser, precision):
     study = variant(tmp_path, f"recipe: {{deterministic: true, optimiser: {optimiser}}}")
     whole, broken = Store(tmp_path / "a"), Store(tmp_path / "b")
-    job, machine = whole.jobs(study)[place], Machine(CARD, precision, compiled)
+    job, machine = whole.jobs(study)[place], Machine(CARD, precision)
     expected = train(job, whole, machine)
     interrupt(job, broken, machine, 1)
     assert train(job, broken, machine).checked(files.WEIGHTS) == expected.checked(files.WEIGHTS)
     assert expected.history()["val_top1"].max() > 0.2
+
+
+@pytest.mark.parametrize(("model", "is_replayed"), [("cnn", True), ("nets.py:make", False)])
+def test_only_a_users_own_layers_need_leave_to_be_replayed(
+    tmp_path, monkeypatch, model, is_replayed
+):
+    (tmp_path / "nets.py").write_text(
+        "import cnnvit\ndef make(num_classes): return cnnvit.build_model('cnn', num_classes)"
+    )
+    study, store = (
+        variant(tmp_path, f"models: {{new: {{model: '{model}'}}}}"),
+        Store(tmp_path / "a"),
+    )
+    graphs, real = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: graphs.append(g) or real(g))
+    train(store.jobs(study)[-1], store, Machine(CARD, "bf16"))
+    assert bool(graphs) == is_replayed
+
+
+def test_a_card_distorts_as_the_cpu_does():
+    torch.manual_seed(0)
+    recipe = cnnvit.load_study("lightweight").recipe
+    images, drawn = torch.randint(256, (4, 224, 224, 3)).byte(), draw_distortions(4, recipe)
+    ours = distort(images.to(CARD), drawn.to(CARD, torch.float32), recipe, 0)
+    torch.testing.assert_close(
+        ours.cpu().double(), distort(images, drawn, recipe, 0), atol=1e-3, rtol=0
+    )
 
 
 def test_streamed_images_move_to_a_card_that_has_room(study, monkeypatch):

@@ -11,7 +11,7 @@ from torchvision.transforms import (
     functional as reference,
 )
 
-from cnnvit.data.distort import ORDERS, distort, draw_distortions
+from cnnvit.data.distort import ORDERS, distort, draw_distortions, stretch_all
 from cnnvit.study.load import load_study
 from cnnvit.study.recipe import Recipe
 
@@ -35,6 +35,16 @@ def test_each_image_is_what_torchvision_makes_of_the_same_draws(step):
         for change in ORDERS[step % 24]:
             x = CHANGES[change](x, own[4 + change].item())
         torch.testing.assert_close(ours.permute(2, 0, 1), x, atol=1e-5, rtol=0)
+
+
+@given(st.integers(0, 10_000))
+def test_a_gpus_crops_are_torchvisions_too(seed):
+    torch.manual_seed(seed)
+    recipe = Recipe(image_size=16, resized_crop={"scale": (0.01, 1), "ratio": (0.5, 2)})
+    images, boxes = torch.rand(3, 3, 16, 16).double(), draw_distortions(3, recipe)[:, :4]
+    for image, box, ours in zip(images, boxes, stretch_all(images, boxes), strict=True):
+        x = reference.resized_crop(image, *box.int().tolist(), [16, 16], InterpolationMode.BICUBIC)
+        torch.testing.assert_close(ours, x)
 
 
 @pytest.mark.parametrize("column", range(8))

@@ -60,17 +60,35 @@ def distort(images: Tensor, drawn: Tensor, recipe: Recipe, step: int) -> Tensor:
     for part, own, out in zip(*(t.split(at_once) for t in (images, drawn, result)), strict=True):
         x = part.permute(0, 3, 1, 2).contiguous().to(drawn.dtype).div_(255)
         if recipe.resized_crop:
-            x = torch.cat(list(map(_stretched, x, own[:, :4].int().tolist()))).clamp_(0, 1)
+            x = (_stretch_each if x.is_cpu else stretch_all)(x, own[:, :4]).clamp_(0, 1)
         for change in ORDERS[step % len(ORDERS)] if recipe.jitter else ():
             x = COLOUR_CHANGES[change](x, own[:, 4 + change, None, None, None]).clamp_(0, 1)
         out.copy_(x.permute(0, 2, 3, 1))
     return result
 
 
-def _stretched(image: Tensor, box: list[int]) -> Tensor:
-    top, left, height, width = box
-    crop = image[None, :, top : top + height, left : left + width]
-    return interpolate(crop, image.shape[1:], mode="bicubic", antialias=True)
+def _stretch_each(images: Tensor, boxes: Tensor) -> Tensor:
+    crops = (
+        image[None, :, top : top + height, left : left + width]
+        for image, (top, left, height, width) in zip(images, boxes.int().tolist(), strict=True)
+    )
+    return torch.cat(
+        [interpolate(c, images.shape[2:], mode="bicubic", antialias=True) for c in crops]
+    )
+
+
+def stretch_all(images: Tensor, boxes: Tensor) -> Tensor:
+    """The same by two matrix products, since a GPU would wait for every image's own launch."""
+    size = images.shape[-1]
+    centres = torch.arange(size, device=images.device, dtype=images.dtype) + 0.5
+    first, length = boxes.T[..., None, None].split(2)  # of rows and of columns
+    source = centres - first
+    far = (centres[:, None] * length / size - source).abs().clamp_(max=2)
+    # Keys's cubic, with Pillow's constant of -0.5.
+    weights = torch.where(far < 1, (1.5 * far - 2.5) * far**2 + 1, (1 - far) * (far - 2) ** 2 / 2)
+    weights *= (source > 0) & (source < length)
+    rows, columns = (weights / weights.sum(dim=-1, keepdim=True))[:, :, None]
+    return rows @ images @ columns.mT
 
 
 def _grey(x: Tensor) -> Tensor:

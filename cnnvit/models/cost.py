@@ -61,5 +61,11 @@ def count_macs(model: nn.Module, image_size: Count = 32) -> int:
     return int(counter.get_total_flops()) // 2
 
 
+@checked
 def count_params(model: nn.Module) -> int:
+    """The numbers in its parameters, frozen ones too. Buffers do not count.
+
+    >>> cnnvit.count_params(cnnvit.build_model("cnn", num_classes=100))
+    959452
+    """
     return sum(parameter.numel() for parameter in model.parameters())

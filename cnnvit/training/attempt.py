@@ -4,13 +4,12 @@ import copy
 import time
 from collections.abc import Callable, Generator
 from contextlib import suppress
+from dataclasses import replace
 
 import pandas as pd
 import torch
-from filelock import BaseFileLock, FileLock
 from safetensors.torch import save
 
-from cnnvit import places
 from cnnvit.data.dataset import Dataset, open_dataset
 from cnnvit.data.pixels import READING
 from cnnvit.errors import Refusal
@@ -55,6 +54,7 @@ def train_run(
             verify(run, job.spec)
             return
         keep_freed_memory()
+        machine = replace(machine, known_layers=not job.spec.source)
         recipe, dataset = fed_recipe(job), open_dataset(job.dataset.digest, job.spec.recipe)
         count = len(dataset.splits["train"])
         prior = log_prior(dataset["train"].labels, job.dataset.classes)
@@ -96,9 +96,7 @@ def train_run(
         per_epoch = len(batch_sizes(len(train[1]), recipe.batch_size))
         steps, first = per_epoch * recipe.epochs, per_epoch * len(state.history)
         started = reported = time.monotonic()
-        for step, epoch_ended in fit(
-            state, recipe, job.seed, train, validation, machine, card_turn(machine)
-        ):
+        for step, epoch_ended in fit(state, recipe, job.seed, train, validation, machine):
             if epoch_ended:
                 peaks = [row["peak_memory_mib"] for row in state.history[:-1]]
                 peak = max([round(machine.peak_memory_mib(), 1), *peaks])
@@ -144,14 +142,6 @@ def other_terms(dataset: Dataset, code: Code, split_digest: str | None = None) -
     if not code.split and is_uneven(dataset["validation"].labels):
         return ["its epoch was picked by plain top-1, which overlooks the small classes"]
     return []
-
-
-def card_turn(machine: Machine) -> BaseFileLock | None:
-    """Runs that share a card take turns, so that each one's training seconds are its own."""
-    if machine.device.type != "cuda":
-        return None
-    card = torch.cuda.get_device_properties(machine.device).uuid
-    return FileLock(places.cache() / f"card-{card}.lock", poll_interval=0.002)
 
 
 def _pretrained_digest(job: Job) -> str | None:

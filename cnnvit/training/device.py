@@ -11,7 +11,9 @@ from typing import Any, Literal
 
 import psutil
 import torch
+from filelock import FileLock
 
+from cnnvit import places
 from cnnvit.errors import Refusal
 from cnnvit.records import provenance
 from cnnvit.records.formats import Hardware
@@ -30,6 +32,14 @@ class Machine:
     device: torch.device
     precision: Precision
     compiled: bool = False
+    known_layers: bool = False  # none of the model's is a user's own
+
+    @property
+    def replays(self) -> bool:
+        """Whether steps are replayed from a CUDA graph. It repeats what Python did once, and a
+        user's layer may draw or count in Python. A loss scaler decides in Python too."""
+        safe = (self.known_layers or self.compiled) and self.precision != "fp16"
+        return safe and self.device.type == "cuda"
 
     @property
     def dtype(self) -> torch.dtype:
@@ -50,6 +60,11 @@ class Machine:
     def synchronise(self) -> None:
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
+
+    def turn(self) -> AbstractContextManager[Any]:
+        """Runs that share a card take turns, so that each one's training seconds are its own."""
+        card = torch.cuda.get_device_properties(self.device).uuid
+        return FileLock(places.cache() / f"card-{card}.lock", poll_interval=0.002)
 
     def peak_memory_mib(self) -> float:
         """On CUDA the tensors' peak; elsewhere the whole process's."""

@@ -1,4 +1,4 @@
-"""The training loop. It touches no file and never sees test data.
+"""The training loop. It writes no file and never sees test data.
 
 The learning rate is a function of the step, and order, augmentation and dropout are functions of
 (seed, epoch). So a run that goes on from the end of an epoch is the same run.
@@ -7,7 +7,7 @@ The learning rate is a function of the step, and order, augmentation and dropout
 import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ from cnnvit.training.batch_norm import REFIT_IMAGES, lags, refit, shuffled_batch
 from cnnvit.training.device import Machine, repeatable
 from cnnvit.training.examples import Examples, Images
 from cnnvit.training.fast.layers import accelerated, place
-from cnnvit.training.fast.replay import Batch, Step, may_replay, replayed
+from cnnvit.training.fast.replay import Batch, Step, replayed
 from cnnvit.training.muon import Muon
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # logits and labels -> one number
@@ -74,7 +74,7 @@ def start(
     settings: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
     settings["fused"] = machine.device.type != "mps"
     place(model, machine)
-    if may_replay(machine):  # a graph reads the rate from the card
+    if machine.replays:  # a graph reads the rate from the card
         settings |= {"lr": torch.tensor(recipe.lr, device=machine.device), "capturable": True}
     if recipe.optimiser == "muon":
         dtype = torch.bfloat16 if machine.precision == "bf16" else machine.dtype
@@ -183,11 +183,10 @@ def fit(
     train: Examples,
     validation: Examples,
     machine: Machine,
-    turn: AbstractContextManager[Any] | None = None,
 ) -> Generator[tuple[int, bool], None, None]:
     """Trains the epochs that are left. Yields the steps done, and whether an epoch just ended.
 
-    Replayed steps leave a card no idle time to share, so an epoch of them waits for its `turn`.
+    Replayed steps leave a card no idle time to share, so an epoch of them waits for its turn.
     """
     model, count = state.model.train(), len(train[1])
     train = train[0].to(machine.device), train[1].to(machine.device)
@@ -196,13 +195,13 @@ def fit(
     update, replay = _updater(state, recipe, machine), None
 
     with accelerated(model, machine), repeatable(recipe.deterministic):
-        if may_replay(machine):
+        if machine.replays:
             few = train[0], train[1][: sizes[0] + sizes[-1] * (sizes[-1] != sizes[0])]
             replay = replayed(
                 update, list(_batches(few, recipe, machine, 0)), model, state.optimiser
             )
         while (epoch := len(state.history) + 1) <= recipe.last_epoch(state.best_epoch):
-            with turn if turn and replay else nullcontext():
+            with machine.turn() if replay else nullcontext():
                 started = time.perf_counter()
                 seed_epoch(seed, epoch)
                 loss_sum = torch.zeros((), device=machine.device, dtype=machine.dtype)

@@ -18,7 +18,6 @@ from torch.nn import functional
 
 from cnnvit.models.vit import Attention, EncoderBlock, ViT
 from cnnvit.training.device import Machine
-from cnnvit.training.fast.replay import may_replay
 from cnnvit.training.fast.vit import class_token_block, fused_attention, is_stock, lean_attention
 from cnnvit.training.fast.wide_norm import NARROW_CHANNELS, wide_batch_norm
 
@@ -103,7 +102,7 @@ def _linear_module(module: nn.Linear, x: Tensor) -> Tensor:
 
 def _faster(module: nn.Module, machine: Machine) -> Forward | None:
     """Exact types only: a subclass may compute something else."""
-    if is_stock(module, Attention) and may_replay(machine) and machine.precision == "bf16":
+    if is_stock(module, Attention) and machine.replays and machine.precision == "bf16":
         return partial(fused_attention, module)
     if machine.device.type == "cpu" and _overruns(module):
         return partial(subsampled_conv, module)

@@ -6,17 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from cnnvit.training.device import Machine
-
 Batch = tuple[Tensor, Tensor]
 Step = Callable[[Tensor, Tensor], Tensor]  # images and labels -> the loss, after one update
 REHEARSALS = 2
-
-
-def may_replay(machine: Machine) -> bool:
-    """Only on request, as a graph repeats what Python did once, and a layer may draw or count in
-    Python. A loss scaler decides in Python too."""
-    return machine.compiled and machine.device.type == "cuda" and machine.precision != "fp16"
 
 
 def replayed(
