@@ -50,10 +50,11 @@ def test_replayed_steps_are_the_plain_ones(study, arch, optimiser):
     recipe = recipe.model_copy(update={"deterministic": True})
     torch.manual_seed(0)
     model = cnnvit.build_model(arch, 3, image_size=8, **study.models[arch].args)
-    ours, replays = losses(model, recipe, REPLAYING)
-    plain, none = losses(model, recipe, Machine(CARD, "fp32"))
+    # In fp32 a card's convolutions keep 10 bits, and Muon magnifies what that rounds away.
+    ours, replays = losses(model, recipe, Machine(CARD, "fp64", known_layers=True))
+    plain, none = losses(model, recipe, Machine(CARD, "fp64"))
     assert (replays, none) == (20, 0)
-    assert ours == pytest.approx(plain, abs=1e-4)
+    assert ours == pytest.approx(plain, abs=1e-5)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -32,6 +32,7 @@ from cnnvit.training.muon import Muon
 Loss = Callable[[Tensor, Tensor], Tensor]  # logits and labels -> one number
 Augment = Callable[[Tensor], Tensor]  # (batch, 3, size, size) from 0 to 1, in and out
 VALIDATION_BATCHES = 4  # at once, where launches would otherwise cost more than the work
+PIXELS_TOGETHER = 2**22  # of small batches that are augmented at once, for the same reason
 
 
 @dataclass(frozen=True)
@@ -138,14 +139,20 @@ def _batches(
     count, statistics = len(labels), channel_statistics(recipe, device, machine.dtype)
     drawn = [randperm(count), draw_views(count, recipe)]
     drawn.append(draw_distortions(count, recipe).to(machine.dtype))
-    parts = [each.to(device).split(batch_sizes(count, recipe.batch_size)) for each in drawn]
-    for step, (rows, view, distortion) in enumerate(zip(*parts, strict=True), first_step):
+    sizes, together = batch_sizes(count, recipe.batch_size), 1
+    if machine.replays and not (recipe.jitter or augment):  # those two go by the batch
+        together = max(1, PIXELS_TOGETHER // (recipe.batch_size * recipe.image_size**2))
+    groups = [sizes[first : first + together] for first in range(0, len(sizes), together)]
+    parts = [each.to(device).split(list(map(sum, groups))) for each in drawn]
+    for step, (own, rows, view, distortion) in enumerate(
+        zip(groups, *parts, strict=True), first_step
+    ):
         x = crop_and_flip(images[rows], view, recipe.crop_padding)
         x = distort(x, distortion, recipe, step)
         if augment:
             x = (x if x.is_floating_point() else x / 255).permute(0, 3, 1, 2)
             x = augment(x).permute(0, 2, 3, 1)
-        yield normalise(x, statistics), labels[rows]
+        yield from zip(normalise(x, statistics).split(own), labels[rows].split(own), strict=True)
 
 
 def _set_rate(optimiser: torch.optim.Optimizer, lr: float) -> None:

@@ -1,6 +1,7 @@
 """Replays a training step from a CUDA graph, since small models are bound by kernel launches."""
 
 import copy
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -52,7 +53,8 @@ def _rehearse(step: Step, batch: Batch) -> bool:
     for _ in range(REHEARSALS):
         step(*batch)
     before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # that it is a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         step(*batch)
     except RuntimeError:
