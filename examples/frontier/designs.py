@@ -51,7 +51,7 @@ def down(inputs, outputs, act, pool):
 
 
 class CNN(nn.Module):
-    """A stage is (kind, width, blocks): "p" has plain blocks, and "i" inverted ones."""
+    """A stage is (kind, width, blocks): "p" has plain blocks, "i" inverted ones, and "m" those after a pooled convolution."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class CNN(nn.Module):
         for kind, width, blocks in stages:
             layers += inverted(inputs, width, 2) if kind == "i" else down(inputs, width, act, pool)
             for _ in range(blocks):
-                if kind == "i":
+                if kind != "p":
                     block = Residual(*inverted(width, width, 1))
                     last = block[-1]
                 else:
