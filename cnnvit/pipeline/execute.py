@@ -70,7 +70,7 @@ def executing(
             stdout=subprocess.PIPE,
             stderr=log,
             env=environment,
-            start_new_session=True,  # Ctrl-C reaches only the driver, which then closes the input
+            process_group=0,  # Ctrl-C reaches only the driver, which then closes the input
         ) as process,
     ):
         yield Execution(process, output)

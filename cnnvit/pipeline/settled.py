@@ -20,7 +20,7 @@ from cnnvit.records.files import write_atomic
 from cnnvit.records.provenance import hardware
 from cnnvit.records.store import BINDING
 from cnnvit.study.fingerprint import digest
-from cnnvit.study.load import load_study
+from cnnvit.study.load import baselines
 
 SETTLED = "settled.txt"
 UNTOLD = ("lock", ".pyc", SETTLED)  # merely looking changes these
@@ -43,7 +43,7 @@ def inputs(plan: Plan) -> str:
     """A digest of all that the budget check, the timing and the report may read."""
     studies, runs = [plan.study], plan.store.folder
     with suppress(Refusal):  # the report says what is wrong with it
-        studies += [load_study(plan.study.baseline)] if plan.study.baseline else []
+        studies += baselines(plan.study)
     # Besides logs, studies/ holds only the bindings, which each run writes anew.
     folders = [places.PACKAGE, *(run for run in runs.glob("*") if run.name != "studies")]
     folders += [cached_folder(data.digest, plan.study.recipe.image_size) for data in plan.sources]

@@ -25,6 +25,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 GPU_FILES = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dxg")  # open once CUDA, ROCm or WSL's has begun
+SERVER = "CNNVIT_FORKED_FROM"  # in a fork's environment, the process that did the imports
 _address: ContextVar[str] = ContextVar("address", default="")
 
 
@@ -44,7 +45,7 @@ def forking() -> Iterator[None]:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 pass_fds=[listener.fileno()],
-                start_new_session=True,
+                process_group=0,  # Linux would share the cores out to a new session, `nice` or not
             )
         with server:
             before = _address.set(address)
@@ -78,7 +79,7 @@ def count_libraries() -> None:
     import ctypes
 
     size = os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError), Path(f"/proc/{os.getsid(0)}/pagemap").open("rb", 0) as server:
+    with suppress(OSError), Path(f"/proc/{os.environ[SERVER]}/pagemap").open("rb", 0) as server:
         for line in Path("/proc/self/maps").read_bytes().splitlines():
             if b".so" in line and (fields := line.split())[1].startswith(b"r"):
                 start, end = (int(address, 16) // size for address in fields[0].split(b"-"))
@@ -107,7 +108,7 @@ def _serve(listener: socket.socket) -> tuple[socket.socket, list[int], Any]:
     from cnnvit.pipeline import skip_slow_grammar
 
     skip_slow_grammar()
-    source = _source()
+    source, os.environ[SERVER] = _source(), str(os.getpid())
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # some imports ask whether there is a GPU
     os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")  # a kernel's
     gc.disable()
@@ -158,6 +159,7 @@ def _run(client: socket.socket, streams: list[int], asked: Any) -> None:
     client.close()
     sys.argv[:], folder, environment = asked
     os.chdir(folder)
+    environment[SERVER] = os.environ[SERVER]
     os.environ.clear()
     os.environ.update(environment)
     gc.enable()

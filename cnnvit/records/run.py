@@ -105,12 +105,13 @@ class Run:
     ) -> None:
         floats = [column for column in table if table[column].dtype.kind == "f"]
         table = table.assign(**{c: rounded(table[c].to_numpy(), BITS[c]) for c in floats})
+        numbers = list(table.select_dtypes("number"))
         content = table.to_parquet(
             index=False,
             compression="zstd",
-            compression_level=12,
-            use_byte_stream_split=floats,
-            use_dictionary=[column for column in table if column not in floats],
+            compression_level=15,
+            use_byte_stream_split=numbers,
+            use_dictionary=[column for column in table if column not in numbers],
             store_schema=False,
         )
         checksum = write_atomic(self / f"eval/{stage.name}.parquet", content)

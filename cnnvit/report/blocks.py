@@ -14,7 +14,6 @@ from typing import Literal
 import pandas as pd
 from IPython.display import display
 from pandas.api.types import is_float_dtype
-from pandas.io.formats.style import Styler
 
 from cnnvit.analysis.results import write_csv
 from cnnvit.errors import writing
@@ -55,6 +54,10 @@ class Prose:
         if self.kind == "answer":  # its first sentence names the model
             text = re.sub(r"^.*?\.(?= |$)", r"<strong>\g<0></strong>", text)
         return f'<{tag} class="{self.kind} {NO_MATH}">{text}</{tag}>'
+
+
+def paragraphs(text: str, kind: Literal["plain", "note"] = "plain") -> list[Prose]:
+    return [Prose(" ".join(part.split()), kind) for part in text.split("\n\n") if part.strip()]
 
 
 @dataclass(frozen=True)
@@ -98,17 +101,19 @@ class Table:
         return cells.to_markdown(index=False, colalign=sides, disable_numparse=True) + "\n"
 
     def _repr_html_(self) -> str:
-        # Tables that are aligned alike share an id, and so their styles.
-        table = Styler(
-            self._written(escape), uuid="".join(s[0] for s in self._sides), cell_ids=False
+        kind = "sides-" + "".join(side[0] for side in self._sides)  # shared by tables aligned alike
+        rules = "".join(
+            f".{kind} tr > :nth-child({n}) {{text-align: {side} !important}}"
+            for n, side in enumerate(self._sides, 1)
         )
-        table.set_table_styles(
-            [
-                {"selector": f".col{n}", "props": f"text-align: {s}"}
-                for n, s in enumerate(self._sides)
-            ]
+        cells = self._written(escape)
+        head = "".join(f"<th>{cell}</th>" for cell in cells)
+        rows = ("".join(f"<td>{cell}</td>" for cell in row) for row in cells.to_numpy())
+        body = "".join(f"<tr>{row}</tr>\n" for row in rows)
+        return (
+            f'<div class="table {kind} {NO_MATH}"><style>{rules}</style>'
+            f"<table><thead><tr>{head}</tr></thead>\n<tbody>{body}</tbody></table></div>"
         )
-        return f'<div class="table {NO_MATH}">{table.hide().to_html()}</div>'
 
     def save(self, folder: Path, stem: str) -> None:
         """The LaTeX needs the booktabs package."""

@@ -97,6 +97,7 @@ SECTIONS: dict[str, Maker] = {
     "verdicts": _each(deployment.verdicts),
     "reproduction": published.reproduction,
     "baseline": _each(published.baseline),
+    "appendix": published.appendix,
     "limits": _each(provenance.limits),
     "provenance": _each(provenance.provenance),
     "gallery": _each(gallery.failures),

@@ -13,6 +13,7 @@ from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEv
 
 from cnnvit import places
 from cnnvit.errors import Refusal, nearest
+from cnnvit.lock import locked
 from cnnvit.study.arguments import checked
 from cnnvit.study.datasets import NAMES
 from cnnvit.study.fingerprint import digest
@@ -54,19 +55,28 @@ def load_study(study: Study | str | Path, **keys: Any) -> Study:
     _anchor_paths(keys, places.in_project)
     keys = {"extends": str(path), **keys}
     file = _changed() / f"{path.stem}-{digest(repr(keys))[:6]}.yaml"
-    if not file.exists():
-        file.parent.mkdir(parents=True, exist_ok=True)
-        YAML().dump(keys, file)
-    try:
-        return _load(file)
-    except Refusal as error:
-        file.unlink()
-        raise Refusal(str(error).replace(str(file), "load_study")) from None
+    with locked(_changed() / "lock"):  # parallel jobs make the same call
+        if not file.exists():
+            YAML().dump(keys, file)
+        try:
+            return _load(file)
+        except Refusal as error:
+            file.unlink()
+            raise Refusal(str(error).replace(str(file), "load_study")) from None
 
 
 def with_flags(study: Study, flags: dict[str, Any]) -> Study:
     """The same study, under the same name, with the keys that the command line set."""
     return study.unscreened if flags == study.flags else _load(study.path, flags)
+
+
+def baselines(study: Study) -> list[Study]:
+    """Its baseline, that one's baseline, and so on."""
+    found = {study.path.resolve(): study}
+    while study.baseline and Path(study.baseline).resolve() not in found:
+        study = load_study(study.baseline)
+        found[study.path.resolve()] = study
+    return list(found.values())[1:]
 
 
 def _changed() -> Path:
@@ -189,7 +199,7 @@ def _read(path: Path, children: tuple[Path, ...], files: list[dict[str, Any]]) -
     if (extends := keys.pop("extends", None)) is not None:
         parent = _read(_other_study(path, "extends", extends), (*children, path), files)
         # A study must say for itself what it is, and whether test data may choose its model.
-        for key in ("title", "note", "publish_weights", "baseline", "published"):
+        for key in ("title", "note", "publish_weights", "baseline", "published", "appendix"):
             parent.pop(key, None)
         if isinstance(parent.get("selection"), dict):
             parent["selection"].pop("split", None)

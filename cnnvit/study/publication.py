@@ -1,8 +1,8 @@
-"""A study file's `published` key: the figures that it sets out to reproduce."""
+"""Figures that a study file brings along: those to reproduce, and those of its appendix."""
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, StrictFloat, StrictInt, model_validator
 
 from cnnvit.study.values import DISTINCT, ONE_OR_MORE, Frozen, Real, Text
 
@@ -38,6 +38,21 @@ class Claim(Frozen):
             raise ValueError("give a figure, or two models with the higher one first")
         if self.measure == "latency_ratio" and min(self.figure, default=1) <= 0:
             raise ValueError("a ratio must be above 0")
+        return self
+
+
+class Appendix(Frozen):
+    """A question that the study's author answers, in words and perhaps in a table."""
+
+    question: Text
+    text: Text
+    table: tuple[tuple[StrictInt | StrictFloat | str | None, ...], ...] = ()  # its header first
+    caption: Text | None = None
+
+    @model_validator(mode="after")
+    def _is_a_table(self) -> Self:
+        if self.table and {len(row) for row in self.table} != {len(set(map(str, self.table[0])))}:
+            raise ValueError("name each column once, and give every row a value for each")
         return self
 
 

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from cnnvit.errors import Refusal, nearest
-from cnnvit.study.publication import Publication
+from cnnvit.study.publication import Appendix, Publication
 from cnnvit.study.recipe import Recipe, Tuning
 from cnnvit.study.values import (
     DISTINCT,
@@ -222,6 +222,7 @@ class StudyFile(Reading):
     selection: Selection = Selection()
     baseline: Text | None = None
     published: Publication | None = None
+    appendix: tuple[Appendix, ...] = ()
     publish_weights: bool = False
 
     @field_validator("search")

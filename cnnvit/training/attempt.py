@@ -96,7 +96,12 @@ def train_run(
         per_epoch = len(batch_sizes(len(train[1]), recipe.batch_size))
         steps, first = per_epoch * recipe.epochs, per_epoch * len(state.history)
         started = reported = time.monotonic()
+        is_set_up = False
         for step, epoch_ended in fit(state, recipe, job.seed, train, validation, machine):
+            if not (is_set_up or epoch_ended):  # the first step may include minutes of compiling
+                is_set_up, first, started = True, step, time.monotonic()
+                reported = started
+                continue
             if epoch_ended:
                 peaks = [row["peak_memory_mib"] for row in state.history[:-1]]
                 peak = max([round(machine.peak_memory_mib(), 1), *peaks])

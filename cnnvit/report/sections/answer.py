@@ -13,7 +13,7 @@ from cnnvit.analysis.robustness import adaptation_gains
 from cnnvit.analysis.selection import FIGURE
 from cnnvit.errors import counted
 from cnnvit.records.timings import noise, setting
-from cnnvit.report.blocks import Block, Plot, Prose
+from cnnvit.report.blocks import Block, Plot, Prose, paragraphs
 from cnnvit.report.figures.rows import answer_bars
 from cnnvit.report.sections.screen import COSTS, shelf_plot
 from cnnvit.report.style import GREY, looks, short
@@ -41,8 +41,7 @@ READINGS = {
 
 def notes(study: Study) -> list[Prose]:
     """The first is a caution, which comes before the answer. The others can wait."""
-    paragraphs = (study.note or "").split("\n\n")
-    return [Prose(" ".join(text.split()), "note") for text in paragraphs if text.strip()]
+    return paragraphs(study.note or "", "note")
 
 
 def overall(every: list[Findings]) -> Iterator[Block]:

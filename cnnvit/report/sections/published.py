@@ -1,9 +1,9 @@
-"""A study against a publication's figures, and against its baseline study."""
+"""A study against a publication's figures, against its baselines, and its own appendix."""
 
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,16 @@ import pandas as pd
 from cnnvit.analysis.claims import TIMED, Check, checks
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.comparisons import MEASURES
-from cnnvit.analysis.evidence import Record, common_setting, totals
+from cnnvit.analysis.evidence import Evidence, Record, common_setting, totals
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.intervals import difference
 from cnnvit.errors import Refusal, counted
 from cnnvit.records.timings import setting
-from cnnvit.report.blocks import Block, Plot, Prose, Table
+from cnnvit.report.blocks import Block, Plot, Prose, Table, paragraphs
 from cnnvit.report.figures.curves import against_cost
 from cnnvit.report.words import CLEAN, NOISY, RUNTIMES, listing
 from cnnvit.study.datasets import TITLES, is_other_data
-from cnnvit.study.load import load_study
+from cnnvit.study.load import baselines
 from cnnvit.study.schema import Study
 
 COSTS = {"tflops": "Training TFLOPs", "seconds": "Training seconds"}
@@ -92,32 +92,48 @@ def reproduction(every: list[Findings]) -> Iterator[Block]:
         yield Prose(f"{about[0].upper()}{about[1:]}. {cause}", "item")
 
 
-def baseline(findings: Findings) -> Iterator[Block]:
-    """The baseline's runs count only if they were scored on the same test images."""
-    evidence, found = findings.evidence, None
-    if not evidence.study.baseline:
-        return
-    study, images = load_study(evidence.study.baseline), evidence.data.split_digest
+def appendix(every: list[Findings]) -> Iterator[Block]:
+    for number, part in enumerate(every[0].evidence.study.appendix, 1):
+        yield Prose(part.question, "question")
+        yield from paragraphs(part.text)
+        if part.table:
+            table = pd.DataFrame(part.table[1:], columns=list(map(str, part.table[0])))
+            caption = f"{part.caption or ''} These figures are given in the study file.".strip()
+            yield Table(f"appendix-{number}", caption, table, "g")
+
+
+def _stored(study: Study, evidence: Evidence) -> Findings | None:
+    """A baseline's runs count only if they were scored on the same test images."""
+    images = evidence.dataset.digest, evidence.data.split_digest
     with suppress(Refusal):
         for other in collect(study, evidence.store):
-            if (other.dataset.digest, other.data.split_digest) == (evidence.dataset.digest, images):
-                found = Findings(other)
-    yield from against(findings, study, found)
+            if (other.dataset.digest, other.data.split_digest) == images:
+                return Findings(other)
+    return None
 
 
-def against(findings: Findings, study: Study, baseline: Findings | None) -> Iterator[Block]:
-    """`study` is the baseline. Its published claims can be tested without its runs."""
-    yield Prose(f"How does it compare with the study {study.name}?", "question")
-    if not baseline:
+def baseline(findings: Findings) -> Iterator[Block]:
+    if studies := baselines(findings.evidence.study):
+        yield from against(findings, [(each, _stored(each, findings.evidence)) for each in studies])
+
+
+def against(findings: Findings, earlier: list[tuple[Study, Findings | None]]) -> Iterator[Block]:
+    """The baseline, then its own. Their published claims can be tested without their runs."""
+    names = listing(study.name for study, _ in earlier)
+    yield Prose(
+        f"How does it compare with the stud{'ies' if earlier[1:] else 'y'} {names}?", "question"
+    )
+    for study in (study for study, found in earlier if not found):
         yield Prose(
             f"The study {study.name} has no complete results on these test images, so its curves "
             "are missing. Running it on the same data and split adds them.",
             "note",
         )
-    yield from compute(findings, baseline)
-    same_data = baseline or study.data == findings.evidence.study.data
-    if same_data and not is_other_data(study, [findings.evidence.dataset]):
-        yield from survival(findings, study, baseline)
+    yield from compute(findings, [found for _, found in earlier if found])
+    for study, found in [pair for pair in earlier if pair[0].published][:1]:
+        same_data = found or study.data == findings.evidence.study.data
+        if same_data and not is_other_data(study, [findings.evidence.dataset]):
+            yield from survival(findings, study, found)
 
 
 def _curve(runs: list[Record]) -> pd.DataFrame:
@@ -126,19 +142,20 @@ def _curve(runs: list[Record]) -> pd.DataFrame:
     return pd.concat(each).groupby(level=0).mean().head(min(map(len, each)))
 
 
-def compute(findings: Findings, baseline: Findings | None) -> Iterator[Block]:
+def compute(findings: Findings, earlier: list[Findings]) -> Iterator[Block]:
     evidence, curves, rows = findings.evidence, {}, []
-    studies = [evidence, baseline.evidence] if baseline else [evidence]
+    studies = [each.evidence for each in (findings, *earlier)]
     how = common_setting(run for each in studies for run in each.all_records)
     costs = {key: title for key, title in COSTS.items() if how or key != "seconds"}
-    for arch in evidence.archs:
-        if baseline and arch in baseline.evidence.records:
-            gain = difference(findings.sample("clean", arch), baseline.sample("clean", arch))
-            own, theirs = (totals(each.records[arch]).mean() for each in studies)
+    for other, arch in product(earlier, evidence.archs):
+        if arch in other.evidence.records:
+            gain = difference(findings.sample("clean", arch), other.sample("clean", arch))
+            own, theirs = (totals(each.evidence.records[arch]).mean() for each in (findings, other))
             time = f" and {own['seconds'] / theirs['seconds']:.0%} of the time" * bool(how)
+            over = f" over {other.evidence.study.name}" * (len(earlier) > 1)
             yield Prose(
-                f"{evidence.label(arch)} gains {MEASURES['clean'].gap(gain)} in clean top-1, with "
-                f"{own['tflops'] / theirs['tflops']:.0%} of the FLOPs{time} a run.",
+                f"{evidence.label(arch)} gains {MEASURES['clean'].gap(gain)} in clean top-1{over}, "
+                f"with {own['tflops'] / theirs['tflops']:.0%} of the FLOPs{time} a run.",
                 "item",
             )
     for each in studies:
