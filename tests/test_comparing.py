@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT, TINY, variant
+from helpers import ROOT, TINY, variant, write_study
 from scipy import stats
 from test_report import blocks, recast, text, weighted
 
@@ -154,7 +154,7 @@ def test_against_a_baseline_compute_is_drawn_and_a_swap_reverses_the_findings(tm
     swapped = recast(before, {"cnn": "vit", "vit": "cnn"})
     swapped = replace(swapped, study=swapped.study.model_copy(update={"path": TINY}))
     paper = (before.study, Findings(before))
-    made = named(blocks(swapped, lambda findings: published.against(findings, *paper)))
+    made = named(blocks(swapped, lambda findings: published.against(findings, [paper])))
     flops, seconds = (axis.lines for axis in made[Plot, "compute"].figure.axes)
     runs = before.records["vit"]
     examples = before.data.counts["train"] * np.arange(1, 4)
@@ -166,6 +166,27 @@ def test_against_a_baseline_compute_is_drawn_and_a_swap_reverses_the_findings(tm
     opposite = {"survives": "is reversed", "is reversed": "survives", "is a tie": "is a tie"}
     fates = [tables[Table, "survival"].data["The order"].tolist() for tables in (same, made)]
     assert [opposite[fate] for fate in fates[0]] == fates[1] != fates[0]
+
+
+def test_a_baselines_own_baseline_is_drawn_too_and_a_circle_ends(tmp_path, trained):
+    for name, text_ in (("third", ""), ("second", "baseline: third.yaml")):
+        variant(tmp_path, text_, name)
+    study = variant(tmp_path, "baseline: second.yaml")
+    variant(tmp_path, f"baseline: mine.yaml{PUBLISHED}", "third")
+    tables = load_report(study, trained.folder).tables
+    assert tables["compute"]["Study"].tolist() == [*["mine"] * 2, *["second"] * 2, *["third"] * 2]
+    assert tables["survival"]["In third"].equals(tables["survival"]["In this study"])
+
+
+def test_an_appendix_is_shown_as_text_checked_and_not_inherited(tmp_path, trained):
+    part = "appendix: [{question: Why <b>?, text: So., table: [[Net, Top-1], [<i>, 70.46]%s]}]"
+    report = load_report(variant(tmp_path, part % ""), trained.folder)
+    assert report.tables["appendix-1"].to_dict("list") == {"Net": ["<i>"], "Top-1": [70.46]}
+    page = "".join(block._repr_html_() for block in report.section("appendix").blocks)
+    assert "Why &lt;b&gt;?" in page and "<td>&lt;i&gt;</td><td>70.46</td>" in page
+    assert not load_study(write_study(tmp_path, "extends: mine.yaml", "child")).appendix
+    with pytest.raises(Refusal, match="give every row a value for each"):
+        variant(tmp_path, part % ", [short]")
 
 
 @pytest.mark.parametrize("data", ["", "data: cifar10"])

@@ -96,6 +96,13 @@ def test_a_forked_kernel_is_like_a_new_one(start, tmp_path):
 
 
 @linux
+def test_a_forked_kernel_stays_in_our_session_where_nice_counts(start):
+    with warm.forking():
+        session, group = printed(start("import os; print(os.getsid(0), os.getpgrp())")).split()
+    assert int(session) == os.getsid(0) and int(group) != os.getpgrp()
+
+
+@linux
 @pytest.mark.parametrize("victim", ["stand-in", "papermill", "kernel", None])
 def test_no_forked_kernel_is_left_behind(start, tmp_path, victim):
     cell = "import os, time; os.symlink(str(os.getpid()), 'pid'); time.sleep(100)"
