@@ -1,6 +1,6 @@
 # `paper`'s ViT with less and with more dropout, which the publication does not state. The CNN and the
 # ViT at 0.1 are `paper`'s own runs. The other six runs cost about 15 hours on 2 CPU cores with bf16,
-# going by `paper`'s. It has not been run.
+# or a minute each on an H100. All but two seeds at 0.3 have been run: see reports/dropout/runs.csv.
 extends: paper
 title: Does dropout explain the ViT's calibration?
 models:

@@ -52,6 +52,15 @@ appendix:
       Validation top-1 of one trial less that of another, with one seed each, so a gain under a point
       may be luck. The gains overlap, and do not add up. Sizes were only roughly matched:
       examples/frontier/trials.csv has every trial's.
+  - question: What do 50 epochs give?
+    text: >-
+      The study "frontier-long" trains the same networks five times as long, with more cropping and
+      less weight decay, and without tuning. It misses our aims of 77% and 73%.
+    table:
+      - [Model, Clean top-1 (%), Noisy top-1 (%)]
+      - [CNN, 76.32, 0.99]
+      - [ViT, 71.77, 1.74]
+    caption: One seed, on the same test images.
   - question: What do others reach with this budget?
     text: >-
       We did not measure these figures. Both come from far longer training, of networks with under

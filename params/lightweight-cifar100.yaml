@@ -1,8 +1,12 @@
-# Three of `lightweight`'s 27 runs, at its full protocol on all of CIFAR-100. It needs a GPU,
-# and has not been run.
+# Two of `lightweight`'s 27 runs, at its full protocol on all of CIFAR-100. Each takes 100 seconds of
+# training steps on an H100, or about three hours on one CPU core with bf16.
 extends: lightweight
-title: MobileNetV3-Small and ResNet18 on CIFAR-100, at the full protocol
-note: MobileNetV3-Small is timm's network and checkpoint, where the publication has torchvision's.
+title: MobileNetV3-Small on CIFAR-100, pretrained and from scratch
+note: |-
+  The full published protocol, but with timm's network and checkpoint in place of torchvision's.
+
+  That checkpoint, mobilenetv3_small_100.lamb_in1k, was pretrained on ImageNet-1K. Images are enlarged
+  from 32 to 224 pixels before any noise is added. The runs were trained on a GPU, and timed on a CPU.
 data: cifar100
 published: lightweight
 models:
@@ -10,10 +14,10 @@ models:
   shufflenet: null
   mobilenet-v2: null
   efficientnet-b0: null
+  resnet18: null
   efficientnet-v2: null
   efficientnet-b0-scratch: null
   mobilenet-v3: {model: "timm:mobilenetv3_small_100", weights: lamb_in1k}
   mobilenet-v3-scratch: {model: "timm:mobilenetv3_small_100"}
-  resnet18: {weights: "timm:resnet18.tv_in1k"}
 recipe: {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
 evaluation: {corruptions: false, sweep: [], adaptation_images: 0, exports: []}

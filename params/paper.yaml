@@ -1,6 +1,7 @@
 # A CNN against a ViT at matched budgets on CIFAR-100: the published protocol in full.
 # Its six runs are published with their weights, so running it only times them. With --retrain it
-# costs about 12 hours on 2 CPU cores with bf16, and over twice that without.
+# costs about 12 hours on 2 CPU cores with bf16, and over twice that without. On an H100 its
+# training steps take 7 minutes.
 title: A CNN against a ViT at matched budgets
 note: |-
   This repeats a published recipe of 100 epochs, which is not the best one for either model.
@@ -51,21 +52,23 @@ published:
       models: [cnn, vit]
       figure: 0.018  # recovered from the scores
       cause: >-
-        Likely our ViT's dropout, a choice of ours where the publication is silent. That ViT
+        Likely our ViT's dropout of 0.1, a choice of ours where the publication is silent. That ViT
         overfits: its validation loss is least near epoch 50, and has risen by about 0.16 at the kept
-        epoch, against 0.04 for the CNN. Binning and the precision of scoring are not the cause, as
-        equal-mass bins and mixed precision each move a run's ECE by under 0.002. More dropout would
-        take new full runs, and has not been tried.
+        epoch, against 0.04 for the CNN. In further full runs on a GPU, its ECE was 0.184 without
+        dropout, 0.164 at 0.1, and 0.090 at 0.3 (one seed), against the CNN's 0.134. So a dropout
+        between 0.1 and 0.3 could give the published gap. Binning and the precision of scoring are not
+        the cause, as equal-mass bins and mixed precision each move a run's ECE by under 0.002.
     - {measure: best_epoch, models: cnn, figure: [76, 100]}
     - {measure: best_epoch, models: vit, figure: [81, 98]}
     - measure: latency_ratio
       models: [vit, cnn]
       figure: 3.3
       cause: &hardware >-
-        Likely the hardware. On one small image a GPU mostly waits for each operator to be launched,
-        and in mixed precision our ViT runs 236 operators to the CNN's 81, casts included. That is
-        2.9 times as many, near the published ratio of their latencies. We have timed no GPU. On a CPU
-        the ratio depends on the runtime, as this report's table of runtimes shows.
+        The hardware. On one small image a GPU mostly waits for each operator to be launched, and in
+        mixed precision our ViT runs 236 operators to the CNN's 81, casts included. That is 2.9 times
+        as many, between our ratio on an H100 and the published one on a T4. A CUDA graph launches them
+        all at once, and brings the ratio to 1.5. On a CPU it depends on the runtime, as this report's
+        table of runtimes shows.
     - {measure: latency_part, models: [cnn, vit], figure: 0.0701, cause: *hardware}
     - {measure: score, models: cnn, figure: 0.6136, cause: *hardware}
     - {measure: score, models: vit, figure: 0.5383, cause: *hardware}

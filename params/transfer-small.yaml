@@ -1,5 +1,17 @@
+# `transfer` with smaller models and images, for 5 epochs. Its 12 runs take under two minutes of
+# training steps on an H100.
 extends: transfer
 title: A pretrained CNN against a pretrained ViT, reduced
+note: |-
+  Reduced to 96 pixels and five epochs, with one untuned recipe. The twins from scratch are far from trained.
+
+  Both checkpoints were pretrained on ImageNet-1K alone, at 224 pixels: timm's efficientnet_b0.ra_in1k
+  with RandAugment, and DeiT's deit_tiny_patch16_224.fb_in1k with its own strong augmentation and no
+  distillation. They are alike in parameters but not in MACs.
+
+  Noise is added after the images are enlarged from 32 pixels, so it is finer than in the study "paper",
+  and the two studies' noisy figures cannot be compared. The runs were trained on a GPU, and timed on a
+  CPU.
 models:
   cnn: {model: "timm:efficientnet_b0", weights: ra_in1k, label: EfficientNet-B0}
   vit: {model: "timm:deit_tiny_patch16_224", weights: fb_in1k, label: DeiT-Tiny}

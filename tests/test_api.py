@@ -4,6 +4,8 @@ import ast
 import copy
 import doctest
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import numpy as np
@@ -12,6 +14,7 @@ import pytest
 import torch
 from helpers import ROOT, TINY, command
 from PIL import Image
+from ruamel.yaml import YAML
 from safetensors.torch import load_file, save
 from sklearn.metrics import log_loss
 from torch import nn
@@ -259,3 +262,20 @@ def test_a_run_that_names_the_largest_class_has_not_learnt(study, trained, monke
         assert run.learnt == learnt
     shown = run.scores.loc[("clean", "test")][["top1", "majority_baseline", "balanced_top1"]]
     assert shown.tolist() == pytest.approx([0.95, 0.95, 0.5])
+
+
+def test_parallel_jobs_may_load_one_changed_study(monkeypatch):
+    def slowly(self, keys, file):
+        file.touch()
+        time.sleep(0.3)
+        real(self, keys, file)
+
+    real = YAML.dump
+    monkeypatch.setattr(YAML, "dump", slowly)
+
+    def load(wait):
+        time.sleep(wait)
+        return cnnvit.load_study("demo", seeds=[8128]).seeds
+
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(load, [0, 0.15])) == [(8128,)] * 2

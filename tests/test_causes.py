@@ -1,6 +1,7 @@
 """The figures that params/paper.yaml gives in its causes, recomputed from models and records."""
 
 import numpy as np
+import pandas as pd
 import torch
 from helpers import ROOT
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -48,6 +49,15 @@ def test_the_rise_in_validation_loss(tmp_path):
             least = np.mean([loss.idxmin() for loss in losses])
             assert f"near epoch {least.round(-1):.0f}" in CAUSES["ece"]
     assert "about {vit:.2f} at the kept epoch, against {cnn:.2f}".format(**rise) in CAUSES["ece"]
+
+
+def test_the_ece_at_each_dropout_and_the_ratio_in_a_graph():
+    ece = pd.read_csv(ROOT / "reports/dropout/runs.csv").groupby("arch")["ece"].mean()
+    told = "{vit-0:.3f} without dropout, {vit:.3f} at 0.1, and {vit-3:.3f} at 0.3 (one seed), "
+    assert (told + "against the CNN's {cnn:.3f}").format(**ece) in CAUSES["ece"]
+    timings = pd.read_csv(ROOT / "reports/paper/tables/runtimes.csv")
+    cnn, vit = timings.loc[timings["Runtime"] == "a CUDA graph", "p50 (ms)"]
+    assert f"brings the ratio to {vit / cnn:.1f}" in CAUSES["latency_ratio"]
 
 
 def test_the_bins_hardly_move_ece_and_its_gap_moves_the_score():

@@ -109,9 +109,8 @@ def test_the_published_report_is_rebuilt_without_torch_or_data(tmp_path):
     code, told = command(*CNNVIT, "report", "paper", "--out", out, env=bare, cwd=ROOT)
     assert code == 0 and "after 100 epochs" in told and (out / "mine.txt").exists(), told
     published = ROOT / "reports/paper"
-    for table in published.glob("tables/*.md"):
-        assert (out / "tables" / table.name).read_bytes() == table.read_bytes()
-    pd.testing.assert_frame_equal(*(pd.read_csv(f / "results.csv") for f in (out, published)))
+    for name in ("results.csv", *(table.relative_to(out) for table in out.glob("tables/*.csv"))):
+        pd.testing.assert_frame_equal(*(pd.read_csv(f / name) for f in (out, published)))
     assert 'href="essay.html"' in (out / "report.html").read_text("utf-8")
     assert "Why does the CNN fail under noise?" in (out / "essay.html").read_text("utf-8")
     for name in ("aggregate", "robustness", "select", "essay"):

@@ -19,7 +19,7 @@ from cnnvit.records.formats import Completion
 from cnnvit.report import style
 from cnnvit.report.blocks import Plot, Prose, Section, Table
 from cnnvit.report.page import render_page
-from cnnvit.report.report import SECTIONS
+from cnnvit.report.report import SECTIONS, load_report
 from cnnvit.report.sections import accuracy, answer, mistakes, overview, robustness, training
 from cnnvit.study.load import load_study
 from cnnvit.study.schema import Weights
@@ -277,7 +277,9 @@ def test_each_table_and_figure_is_saved_in_every_form(awkward):
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
 def test_every_latex_table_compiles(awkward, tmp_path):
-    tables = [*awkward[0].glob("tables/*.tex"), *PUBLISHED.glob("tables/*.tex")]
+    for name, frame in ((path.stem, pd.read_csv(path)) for path in PUBLISHED.glob("tables/*.csv")):
+        Table(name, "", frame).save(tmp_path, name)
+    tables = [*awkward[0].glob("tables/*.tex"), *tmp_path.glob("tables/*.tex")]
     body = "\n".join(table.read_text("utf-8") for table in tables)
     start = "\\documentclass{article}\\usepackage{booktabs}\\begin{document}\n"
     (tmp_path / "all.tex").write_text(f"{start}{body}\\end{{document}}", "utf-8")
@@ -313,11 +315,11 @@ def test_the_page_stands_alone_in_chromium(browser, tmp_path):
     browser.get(page.as_uri())
     each = partial(every, browser)
     widths = each("img", "e.naturalWidth")
-    assert len(widths) == len(list(PUBLISHED.glob("figures/*.png"))) and min(widths) > 1000
+    assert len(widths) == len(load_report("paper")._names(Plot)) and min(widths) > 1000
     assert len(each("table", "1")) == len(list(PUBLISHED.glob("tables/*.csv")))
     assert each("nav a", "e.hash") == each("h2", "'#' + e.id")
     assert each("h2", "e.textContent")[0] == "The answer"
-    assert "a margin of 0.0128" in each(".answer", "e.textContent")[0]
+    assert "a margin of 0.0703" in each(".answer", "e.textContent")[0]
     assert each("script, link, pre", "1") == [] and "report.section" not in browser.page_source
     for width in (1400, 500):
         browser.set_window_size(width, 900)

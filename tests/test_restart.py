@@ -1,6 +1,7 @@
 """A run whose checkpoint is lost says so, starts again, and is reported as it was finally made."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from helpers import TINY, complete_study, cpu, train
@@ -16,6 +17,7 @@ from cnnvit.pipeline.status import standings
 from cnnvit.records import run as files
 from cnnvit.report.blocks import Table
 from cnnvit.report.sections.provenance import provenance
+from cnnvit.training import attempt
 
 NOTICE = "cnn seed 11 has lost its local/checkpoint.pt, so it trains from the start."
 
@@ -62,3 +64,17 @@ def test_a_run_that_lost_its_attempts_after_its_last_epoch_still_reports(study, 
     assert [attempt.number for attempt in train(job, store).completion().attempts] == [2]
     (evidence,) = collect(study, store)
     assert "fp32" in common_setting(evidence.all_records)
+
+
+def test_the_pace_leaves_out_what_the_first_step_sets_up(study, store, job, monkeypatch):
+    now, real = [0], attempt.fit
+
+    def slow_to_start(*arguments):
+        now[0] += 100  # as a compiler is
+        for step in real(*arguments):
+            now[0] += 1
+            yield step
+
+    monkeypatch.setattr(attempt, "fit", slow_to_start)
+    monkeypatch.setattr(attempt, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    assert {p.seconds_per_step for p in attempt.train_run(job, store.own(job), cpu())} == {1}
