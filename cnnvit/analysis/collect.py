@@ -4,12 +4,12 @@ from itertools import combinations, groupby
 
 import numpy as np
 
-from cnnvit.analysis.evidence import Evidence, Key, Record, Trained
+from cnnvit.analysis.evidence import Evidence, Record, Trained
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 from cnnvit.records.formats import Code, ExportRecord
 from cnnvit.records.provenance import disagreements
-from cnnvit.records.run import WEIGHTS, Run
+from cnnvit.records.run import WEIGHTS, Key, Run
 from cnnvit.records.store import Store
 from cnnvit.records.timings import comparable_timings
 from cnnvit.records.verify import advice, differences, faults
@@ -75,13 +75,10 @@ def _read(job: Job, store: Store, labels: Labels) -> Record:
     scores: dict[Key, dict[str, Array]] = {}
     temperatures = {}
     for stage in stages:
-        table, done = run.read_stage(stage, completion.checksums[WEIGHTS])
+        found, done = run.read_scores(stage, completion.checksums[WEIGHTS])
         if done.temperature:
             temperatures[stage.variant] = done.temperature
-        keys = ["variant", "split", "condition"]
-        arrays = {name: table[name].to_numpy() for name in table if name not in keys}
-        for key, rows in table.groupby(keys, observed=True, sort=False).indices.items():
-            columns = {name: values[rows] for name, values in arrays.items()}
+        for key, columns in found.items():
             if not np.array_equal(labels.setdefault(key[1:], columns["label"]), columns["label"]):
                 raise Refusal(f"different split: {stage.name} scored other images. {advice(run)}")
             del columns["label"]

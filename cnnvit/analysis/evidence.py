@@ -10,6 +10,7 @@ import pandas as pd
 
 from cnnvit.metrics import Array, balancing, majority_share, spread
 from cnnvit.records.formats import Attempt, Completion, DataRecord, ExportRecord, Screening
+from cnnvit.records.run import Key
 from cnnvit.records.store import Store
 from cnnvit.records.timings import Occasion, setting
 from cnnvit.study.datasets import DataName
@@ -17,7 +18,6 @@ from cnnvit.study.identity import Job
 from cnnvit.study.schema import EXPORTS, Study
 from cnnvit.study.stages import SEVERITIES, all_stages, family_condition
 
-Key = tuple[str, str, str]  # variant, split, condition
 FLOPS_A_MAC = 6  # two for each product, which the backward pass does twice more
 
 

@@ -5,6 +5,7 @@ Shuffling the labels is exact for a class of two images, and for a model that na
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -41,24 +42,19 @@ def guessers(
     groups: Mapping[str, Array | None] = {},
 ) -> dict[str, str]:
     """The models that may be guessing, and why. `labels` is by split, and `split` chooses."""
-    rng = np.random.default_rng(0)
     rows = {name: _enough(labels[name], groups.get(name)) for name in SPLITS}
     true = {name: labels[name][rows[name]] for name in SPLITS}
     counts = np.bincount(np.concatenate(list(true.values())))
     classes = np.count_nonzero(counts)
-    # Each (1 + shuffles, images), with the real labels first.
-    drawn = {
-        name: np.vstack([own, rng.permuted(np.tile(own, (SHUFFLES, 1)), axis=1)])
-        for name, own in true.items()
-    }
-    worth = {name: 1 / (classes * counts[own]) for name, own in drawn.items()}
+    most = min(SHUFFLES, max(max(model.tries) for model in answers.values()))
+    drawn, epochs = _shuffles(most, *(tuple(true[name].tolist()) for name in SPLITS))
 
     def part(name: str, predictions: Array) -> Array:
         """What this split adds to the balanced accuracy over both, under each labelling."""
-        return np.einsum("di,di->d", drawn[name] == predictions[rows[name]], worth[name])
+        named = predictions[rows[name]]
+        worth = 1 / (classes * counts.take(named, mode="clip").clip(min=1))  # if it is right
+        return np.einsum("di,i->d", drawn[name] == named, worth)
 
-    most = min(SHUFFLES, max(max(model.tries) for model in answers.values()))
-    epochs = 1 + rng.integers(SHUFFLES, size=(SHUFFLES, most))  # a shuffle for each try
     pooled = []
     for model in answers.values():
         runs = []
@@ -85,6 +81,17 @@ def guessers(
         elif p_value > level:
             found[arch] = f"it is not shown to do better than guessing (its {told}, may be luck)"
     return found
+
+
+@lru_cache(maxsize=2)  # a report asks again for each runtime
+def _shuffles(tries: int, *splits: tuple[int, ...]) -> tuple[dict[str, Array], Array]:
+    """Each split's (1 + shuffles, images) labels, the real ones first; and one for each try."""
+    rng = np.random.default_rng(0)
+    drawn = {
+        name: np.vstack([own, rng.permuted(np.tile(own, (SHUFFLES, 1)), axis=1)]).astype(np.int32)
+        for name, own in zip(SPLITS, splits, strict=True)
+    }
+    return drawn, 1 + rng.integers(SHUFFLES, size=(SHUFFLES, tries))
 
 
 def _enough(labels: Array, groups: Array | None) -> Array:

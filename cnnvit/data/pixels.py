@@ -41,7 +41,12 @@ warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # of odd EXIF, 
 
 
 def decode(file: IO[bytes] | Path, reading: int = READING) -> Array:
-    """(height, width, 3) uint8, as it looks. Pillow refuses an image of over 178 megapixels."""
+    """(height, width, 3) uint8."""
+    return np.asarray(picture(file, reading))
+
+
+def picture(file: IO[bytes] | Path, reading: int = READING) -> Image.Image:
+    """In RGB, as it looks. Pillow refuses an image of over 178 megapixels."""
     data = file.read_bytes() if isinstance(file, Path) else file.read()
     image, orientation = _open(data)
     if image.mode[0] == "I" and reading == 1:
@@ -52,7 +57,7 @@ def decode(file: IO[bytes] | Path, reading: int = READING) -> Array:
         image = _flattened(image.convert("RGBA"))
     if orientation in UPRIGHT:
         image = image.transpose(Image.Transpose[UPRIGHT[orientation]])
-    return np.asarray(image.convert("RGB"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _open(data: bytes) -> tuple[Image.Image, Any]:
@@ -122,11 +127,12 @@ def _eight_bits(image: Image.Image, head: bytes) -> Image.Image:
     return scaled
 
 
-def resize(pixels: Array, size: int) -> Array:
+def resize(pixels: Array | Image.Image, size: int) -> Array:
     """Bicubic, straight to size x size."""
-    if pixels.shape[:2] == (size, size):
+    if isinstance(pixels, np.ndarray) and pixels.shape[:2] == (size, size):
         return pixels
-    return np.asarray(Image.fromarray(pixels).resize((size, size), Image.Resampling.BICUBIC))
+    image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
+    return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC))
 
 
 def normalised(images: Array, mean: Sequence[float], std: Sequence[float]) -> Array:

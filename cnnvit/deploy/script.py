@@ -26,7 +26,7 @@ from typing import Any
 
 import numpy as np
 
-from cnnvit.data.pixels import SUFFIXES, UNREADABLE, decode, is_litter, normalised, resize
+from cnnvit.data.pixels import SUFFIXES, UNREADABLE, is_litter, normalised, picture, resize
 from cnnvit.stopwatch import TURNS, Model, own_peak_mib, take_turns
 
 FORMAT, MODEL, ABOUT, SCRIPT = 1, "model.onnx", "model.json", "predict.py"
@@ -75,7 +75,7 @@ def _images(paths: Sequence[Path]) -> Iterator[Path]:
 def _pixels(path: Path, steps: dict[str, Any]) -> Any:
     if path.is_dir():
         raise ValueError("there is no image in this folder")
-    return resize(decode(path, steps.get("reading", 1)), steps["image_size"])
+    return resize(picture(path, steps.get("reading", 1)), steps["image_size"])
 
 
 def predict(folder: Path, paths: Sequence[Path], as_json: bool) -> int:

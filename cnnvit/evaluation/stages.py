@@ -15,13 +15,12 @@ from cnnvit.evaluation.conditions import adaptation_images, chunks
 from cnnvit.evaluation.scorer import Loader, Scorer, load_model, open_own_split, open_scorer
 from cnnvit.lock import locked
 from cnnvit.metrics import Array
-from cnnvit.records.run import LOCK, WEIGHTS, Run
+from cnnvit.records.run import KEYS, LOCK, WEIGHTS, Key, Run
 from cnnvit.study.identity import Job
 from cnnvit.study.stages import Stage, scaled_variant
 from cnnvit.training.device import Machine
 from cnnvit.training.fast.layers import keep_freed_memory
 
-Key = tuple[str, str, str]  # variant, split, condition
 TEMPERATURES = (0.05, 20.0)
 
 
@@ -97,7 +96,7 @@ def _evaluate_stage(stage: Stage, scorers: dict[Run, Scorer], dataset: Dataset) 
             pd.DataFrame({"variant": v, "split": s, "condition": c, **columns(*arrays)})
             for (v, s, c), arrays in whole.items()
         ]
-        none = pd.DataFrame(columns=["variant", "split", "condition"], dtype="string")
+        none = pd.DataFrame(columns=KEYS, dtype="string")
         with locked(run / LOCK, f"Another process is working on {scorers[run].job.title}."):
             weights = run.completion().checksums[WEIGHTS]
             run.write_stage(stage, pd.concat(tables or [none]), weights, temperature)

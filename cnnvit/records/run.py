@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from cnnvit.errors import Refusal
 from cnnvit.lock import is_held, other_host
@@ -29,6 +31,8 @@ from cnnvit.study.stages import Stage, export_stages
 SPEC, HISTORY, WEIGHTS, COMPLETE = "spec.json", "history.csv", "best.safetensors", "complete.json"
 CHECKPOINT, ATTEMPTS, PROGRESS = "local/checkpoint.pt", "local/attempts.json", "local/progress.json"
 LOCK, NOTEBOOK = "local/lock", "local/train.ipynb"
+KEYS = ["variant", "split", "condition"]
+Key = tuple[str, str, str]  # their values
 # Significant bits of each per-image score. The rest would double a record's size.
 BITS = {"confidence": 16, "nll": 8, "brier": 8}
 
@@ -120,6 +124,28 @@ class Run:
 
     def read_stage(self, stage: Stage, weights: str) -> tuple[pd.DataFrame, StageRecord]:
         """A row for each variant, split, condition and image, and the stage's own record."""
+        table, done = self._stage_table(stage, weights)
+        return table.to_pandas(), done
+
+    def read_scores(
+        self, stage: Stage, weights: str
+    ) -> tuple[dict[Key, dict[str, Array]], StageRecord]:
+        """The same as columns for each variant, split and condition, in a third of the time."""
+        table, done = self._stage_table(stage, weights)
+        if not table.num_rows:
+            return {}, done
+        keys = [table[name].combine_chunks() for name in KEYS]
+        codes = np.ravel_multi_index(
+            [key.indices.to_numpy() for key in keys], [len(key.dictionary) for key in keys]
+        )
+        columns = {name: table[name].to_numpy() for name in table.column_names if name not in KEYS}
+        found = {}
+        for rows in (np.flatnonzero(codes == code) for code in pd.unique(codes)):
+            variant, split, condition = (key[rows[0]].as_py() for key in keys)
+            found[variant, split, condition] = {name: own[rows] for name, own in columns.items()}
+        return found, done
+
+    def _stage_table(self, stage: Stage, weights: str) -> tuple[pa.Table, StageRecord]:
         path = self / f"eval/{stage.name}.json"
         try:
             done = read_sealed(path, StageRecord)
@@ -130,8 +156,8 @@ class Run:
             raise Refusal(
                 f"{error} Delete {path.name} there, and `cnnvit run` redoes it."
             ) from None
-        keys = ["variant", "split", "condition"]
-        return pd.read_parquet(io.BytesIO(content), read_dictionary=keys), done
+        file = pq.ParquetFile(pa.BufferReader(content), read_dictionary=KEYS)
+        return file.read(use_threads=False), done
 
     def write_export(self, export: ExportRecord) -> None:
         write_sealed(self / f"exports/{export.runtime}.json", export)
