@@ -3,10 +3,12 @@
 extends: tuned
 title: The best CNN and the best ViT that this budget allows
 note: |-
-  Both networks are built for clean images, and fall to near guessing under strong noise.
+  The CNN is the more accurate and the ViT the faster, and the published score weighs both. Even faint
+  noise costs either network about 30 points, so for noisy images see the study "tuned".
 
-  The studies "paper" and "tuned" have other networks of about the same size. All three use the same
-  images and split. These runs were trained on a GPU, and timed on a CPU.
+  The studies "paper" and "tuned" have other networks of about the same size, on the same images and
+  split. The ViT scores highest only in eager PyTorch: in ONNX Runtime the two are nearly as
+  fast, and the CNN does. These runs were trained on a GPU, and timed on a CPU.
 baseline: tuned
 search: null
 models:
@@ -18,8 +20,8 @@ appendix:
   - question: What was each change worth?
     text: |-
       Each family had 23 trials on validation images alone: 16 of five epochs, and then 7 of ten. They
-      took 2,635 TFLOPs for the CNN and 2,648 for the ViT, which is as much as 29 runs of this study,
-      and 282 seconds of training steps on an H100. The test images were scored once, afterwards.
+      took 2,635 TFLOPs for the CNN and 2,648 for the ViT, which together is as much as 29 runs of this
+      study, or 282 seconds of training steps on an H100. The test images were scored once, afterwards.
 
       The CNN has inverted residual blocks. The ViT has a convolutional tokeniser, and 67% of its MACs
       are in its attention blocks, which have no convolution. Both start with fixed filters that whiten

@@ -5,8 +5,12 @@ title: MobileNetV3-Small on CIFAR-100, pretrained and from scratch
 note: |-
   The full published protocol, but with timm's network and checkpoint in place of torchvision's.
 
-  That checkpoint, mobilenetv3_small_100.lamb_in1k, was pretrained on ImageNet-1K. Images are enlarged
-  from 32 to 224 pixels before any noise is added. The runs were trained on a GPU, and timed on a CPU.
+  That checkpoint, mobilenetv3_small_100.lamb_in1k, was pretrained on ImageNet-1K. With it, pretraining
+  gains more top-5 than was published. Likely causes are its newer recipe, and timm's initial weights:
+  after 20 epochs the twin from scratch has not yet fitted its training images. We have tested neither.
+
+  Images are enlarged from 32 to 224 pixels before any noise is added. The runs were trained on a GPU,
+  and timed on a CPU.
 data: cifar100
 published: lightweight
 models:

@@ -5,6 +5,9 @@ title: A pretrained CNN against a pretrained ViT, reduced
 note: |-
   Reduced to 96 pixels and five epochs, with one untuned recipe. The twins from scratch are far from trained.
 
+  As in the study "paper", the CNN leads on clean images and the ViT under noise, both with pretraining
+  and without it.
+
   Both checkpoints were pretrained on ImageNet-1K alone, at 224 pixels: timm's efficientnet_b0.ra_in1k
   with RandAugment, and DeiT's deit_tiny_patch16_224.fb_in1k with its own strong augmentation and no
   distillation. They are alike in parameters but not in MACs.

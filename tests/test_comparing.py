@@ -127,8 +127,8 @@ def test_a_part_of_a_study_is_held_against_its_claims_and_the_rest_are_not_run(e
     own = replace(own, study=study, dataset=own.dataset.model_copy(update={"name": "cifar100"}))
     table = named(published.reproduction([Findings(own)]))[Table, "reproduction"].data
     ran = table[table["Verdict"] != "not run"].set_index("Published")
-    assert len(table) == len(part.published.claims) and "SqueezeNet 1.1" in table["Figure"][0]
-    assert set(ran["Data"]) == {"CIFAR-100"} and sorted(ran.index) == ["82.53", "9.74", "higher"]
+    assert len(table) == len(part.published.claims) and "SqueezeNet 1.1" in table["Figure"][2]
+    assert set(ran["Data"]) == {"CIFAR-100"} and sorted(ran.index) == ["9.74", "higher"]
     first, second = ((evidence.scores(arch, "rank") <= 5).mean() for arch in PAIR)
     assert ran.at["9.74", "Ours"] == pytest.approx(100 * (first - second), abs=0.005)
 
@@ -289,3 +289,12 @@ def test_a_studys_caution_comes_before_its_answer(tmp_path, trained):
     first, second, *_, last = str(load_report(study, trained.folder).answer).splitlines()
     assert (first, last) == ("Shortened, sadly.", "Here is how.")
     assert second.startswith(("Choose", "It is a tie"))
+
+
+def test_the_answer_gives_the_choices_own_figure_and_no_weak_models_calibration(tmp_path):
+    report = load_report("transfer-small", tmp_path)
+    rows = report.results.query("arch == 'cnn' and split == 'test' and variant == 'base'")
+    noisy = rows.query("condition == 'noise' and metric == 'top1'")["value"].mean()
+    assert f"The choice, EfficientNet-B0, has {noisy:.2%}." in str(report.answer)
+    assert "does better under noise" in str(report.answer)
+    assert "scratch does better in calibration" not in str(report.answer)

@@ -57,3 +57,10 @@ def test_the_first_layer_takes_the_correlation_out_of_a_photo():
         np.abs(np.corrcoef(x))[np.triu_indices(12, 1)] for x in (patches, filters @ patches)
     )
     assert before.mean() > 0.9 and after.mean() < 0.15
+
+
+def test_faint_noise_costs_what_the_note_says_and_guessers_pass_nobody(tmp_path):
+    report = cnnvit.load_report("frontier", tmp_path)
+    sweep = report.tables["noise-sweep"]
+    assert set((sweep["σ 0"] - sweep["σ 0.025"]).round(-1)) == {30} and "30 points" in STUDY.note
+    assert str(report.section("noise-sweep")) == "The lead passes from CNN to ViT near σ = 0.072."

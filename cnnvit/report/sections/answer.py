@@ -11,6 +11,7 @@ from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.intervals import mean_interval, share_interval
 from cnnvit.analysis.robustness import adaptation_gains
 from cnnvit.analysis.selection import FIGURE
+from cnnvit.analysis.verdict import MOST_GIVEN_UP
 from cnnvit.errors import counted
 from cnnvit.records.timings import noise, setting
 from cnnvit.report.blocks import Block, Plot, Prose, paragraphs
@@ -84,7 +85,7 @@ def answer(findings: Findings) -> Iterator[Block]:
         own = (c for c in findings.comparisons if evidence.screening and c.measure == measure)
         behind = next((c for c in own if c.rival == findings.verdict.arch), None)
         if comparison := behind or findings.closest(measure):
-            yield Prose(_headline(findings, comparison), "item")
+            yield Prose(_headline(findings, comparison) + _choices(findings, comparison), "item")
     if len(evidence.archs) == 1:
         for measure in ("clean", *["balanced"] * bool(baseline), "noise"):
             mean = findings.sample(measure, evidence.archs[0]).mean
@@ -101,6 +102,16 @@ def answer(findings: Findings) -> Iterator[Block]:
             )
 
 
+def _choices(findings: Findings, shown: Comparison) -> str:
+    """The chosen model's own figure, where it is neither the leader nor the runner-up."""
+    chosen = findings.verdict.arch
+    for other in findings.comparisons if chosen not in (shown.leader, shown.rival) else ():
+        if (other.measure, other.rival) == (shown.measure, chosen):
+            value = MEASURES[shown.measure].value(other.means[1])
+            return f" The choice, {findings.evidence.label(other.rival)}, has {value}."
+    return ""
+
+
 def _what_to_expect(findings: Findings, chosen: str) -> Iterator[str]:
     """Its accuracy, and wherever another model is shown to beat it."""
     evidence, label = findings.evidence, findings.evidence.label
@@ -113,6 +124,8 @@ def _what_to_expect(findings: Findings, chosen: str) -> Iterator[str]:
     for found in findings.comparisons:
         doubted = found.is_tie or (found.measure == "latency_ms" and noise(evidence.timed))
         eligible = found.leader not in findings.choice.excluded
+        if found.measure.endswith("ece"):  # a model that knows far less is easily well calibrated
+            eligible &= evidence.scores(found.leader).mean() > top1 - MOST_GIVEN_UP
         if found.measure in HEADLINES and found.rival == chosen and eligible and not doubted:
             better.setdefault(label(found.leader), []).append(HEADLINES[found.measure])
     if better:

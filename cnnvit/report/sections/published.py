@@ -62,7 +62,7 @@ def reproduction(every: list[Findings]) -> Iterator[Block]:
         for name in [data] if data else own:
             made = checks(own.get(name, every[0]), claims)  # on other data, they are not run
             rows += [(TITLES.get(name, name), check) for check in made]
-    titles, found = zip(*rows, strict=True)
+    titles, found = zip(*sorted(rows, key=lambda row: not row[1].is_run), strict=True)
     counts = Counter(check.verdict for check in found).most_common()
     yield Prose("Do the published findings hold?", "question")
     tally = "; ".join(f"{kind}, {n}" for kind, n in counts)
@@ -99,7 +99,7 @@ def appendix(every: list[Findings]) -> Iterator[Block]:
         if part.table:
             table = pd.DataFrame(part.table[1:], columns=list(map(str, part.table[0])))
             caption = f"{part.caption or ''} These figures are given in the study file.".strip()
-            yield Table(f"appendix-{number}", caption, table, "g")
+            yield Table(f"appendix-{number}", caption, table, ",")
 
 
 def _stored(study: Study, evidence: Evidence) -> Findings | None:
@@ -173,7 +173,7 @@ def compute(findings: Findings, earlier: list[Findings]) -> Iterator[Block]:
     )
     yield Plot("compute", caption, lambda: against_cost(curves, list(costs.values())))
     header = ["Study", "Model", CLEAN, NOISY, *costs.values(), "Search TFLOPs"]
-    caption = "Means for one run; a search is paid once a model."
+    caption = "Means for one run. Search TFLOPs count only the recipe trials that a study ran."
     yield Table("compute", caption, pd.DataFrame(rows, columns=header))
 
 

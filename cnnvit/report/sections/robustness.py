@@ -16,6 +16,7 @@ from cnnvit.report.words import CLEAN, CONDITIONS, NOISY, listing, side_by_side
 from cnnvit.study.stages import family_condition, sigma_condition
 
 POINTS = MEASURES["noise"]
+NEAR_GUESSING = 2  # points, within which a lead means nothing
 BARS, NAMED, PAIRS = 8, 3, 5
 STATISTICS = {"base": "as trained", "bn-control": "clean (control)", "bn-adapted": "noisy"}
 
@@ -32,12 +33,14 @@ def noise_sweep(findings: Findings) -> Iterator[Block]:
     runs = 100 * pd.concat({s: findings.by_seed("top1", sigma_condition(s)) for s in sigmas})
     by_sigma = runs.groupby(level=0)
     means = by_sigma.mean().round(10)  # so that equal counts give equal means
-    crossings = robustness.crossings(means)
+    above = means.max(axis=1) > 100 * findings.chance + NEAR_GUESSING
+    telling = means[above] if above.any() else means
+    crossings = robustness.crossings(telling)
     for sigma, before, after in crossings:
         yield Prose(f"The lead passes from {before} to {after} near σ = {sigma:.3f}.")
     if not crossings and len(evidence.archs) > 1:
-        span = f"from σ = {sigmas[0]:g} to {sigmas[-1]:g}"
-        yield Prose(f"No model passes {means.mean().idxmax()} {span}.")
+        span = f"from σ = {telling.index[0]:g} to {telling.index[-1]:g}"
+        yield Prose(f"No model passes {telling.mean().idxmax()} {span}.")
     caption = (
         f"On {len(evidence.labels['test', sigma_condition(sigmas[0])]):,} test images. Bands span "
         "the seeds, and a dotted line marks a crossing of the means; where the bands overlap, its "
