@@ -9,7 +9,8 @@ note: |-
   The study "tuned" gets higher accuracy from the same two designs in 10 epochs, and also chooses the
   CNN. Its scores differ from these because of its recipe, and because it chooses on validation
   images, judges calibration after temperature scaling, and was timed on another machine. This study
-  follows the publication, with test images and unscaled confidence.
+  follows the publication, with test images and unscaled confidence. The study "frontier" has better
+  networks at the same budget.
 data: cifar100
 seeds: [11, 29, 47]
 models:

@@ -3,14 +3,16 @@
 extends: transfer
 title: A pretrained CNN against a pretrained ViT, reduced
 note: |-
-  Reduced to 96 pixels and five epochs, with one untuned recipe. The twins from scratch are far from trained.
+  Reduced to 96 pixels and five epochs, so the twins from scratch are far from trained. If your images are
+  at all noisy, take DeiT-Tiny: at σ = 0.025 it keeps 78%, and EfficientNet-B0 35%.
 
   As in the study "paper", the CNN leads on clean images and the ViT under noise, both with pretraining
   and without it.
 
   Both checkpoints were pretrained on ImageNet-1K alone, at 224 pixels: timm's efficientnet_b0.ra_in1k
   with RandAugment, and DeiT's deit_tiny_patch16_224.fb_in1k with its own strong augmentation and no
-  distillation. They are alike in parameters but not in MACs.
+  distillation. DeiT-Tiny has a third more parameters and three times the MACs, and both have one
+  untuned recipe.
 
   Noise is added after the images are enlarged from 32 pixels, so it is finer than in the study "paper",
   and the two studies' noisy figures cannot be compared. The runs were trained on a GPU, and timed on a

@@ -110,6 +110,8 @@ def test_the_table_names_our_hardware_and_gives_causes_only_where_we_differ(tmp_
         (PUBLISHED.replace("[vit, cnn]}", "vit}"), "give a figure"),
         (PUBLISHED.replace("figure: 5", "data: digit"), "no data 'digit'"),
         ("published: demo", "the study demo has no claims to borrow"),
+        ("appendix: {question: Why, text: So}", "appendix: expected a list, with a dash"),
+        ("note: Mind: it is short", 'line 2: .* has a colon in "quotes"'),
         ("baseline: papr", "baseline: There is no study named 'papr'"),
         ("models: {cnn: {tier: small}}", "models.vit needs a tier"),
     ],
@@ -295,6 +297,6 @@ def test_the_answer_gives_the_choices_own_figure_and_no_weak_models_calibration(
     report = load_report("transfer-small", tmp_path)
     rows = report.results.query("arch == 'cnn' and split == 'test' and variant == 'base'")
     noisy = rows.query("condition == 'noise' and metric == 'top1'")["value"].mean()
-    assert f"The choice, EfficientNet-B0, has {noisy:.2%}." in str(report.answer)
+    assert f"against EfficientNet-B0's {noisy:.2%}" in str(report.answer)
     assert "does better under noise" in str(report.answer)
     assert "scratch does better in calibration" not in str(report.answer)

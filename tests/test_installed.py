@@ -28,7 +28,8 @@ def test_a_wheel_makes_a_project_whose_notebooks_work(tmp_path):
     asked = "from cnnvit import places; print(places.SHIPPED)"
     assert command(*PYTHON, "-c", asked, **there)[1].startswith(str(site))
     assert command(*CNNVIT, "init", ".", **there)[0] == 0
-    assert "6 published" in command(*CNNVIT, "status", "paper", **there)[1]
+    for name in ("paper", "frontier"):
+        assert "6 published" in command(*CNNVIT, "status", name, **there)[1]
     asked = "import cnnvit; print(sorted(set(cnnvit.load_results('paper')['seed'])))"
     assert command(*PYTHON, "-c", asked, **there)[1].strip() == "[11, 29, 47]"
     given = ["-p", "study", TINY, "-p", "arch", "vit", "-p", "runs", "my runs"]

@@ -101,7 +101,7 @@ def test_select_gives_what_a_study_file_with_those_keys_would(study, trained, tm
 
 
 def test_select_moves_the_choice_and_leaves_the_report_alone(paper):
-    noisy = paper.select(weights={"noise": 0.6})
+    noisy = paper.select(weights={"noise": 0.6, "latency": 0})
     assert (noisy.choice, noisy.tables["score"]["Model"][0], paper.choice) == ("vit", "ViT", "cnn")
     assert "Choose ViT." in noisy._repr_html_() and "learning-curves" in noisy._repr_html_()
     assert noisy.study.selection.split == "test"

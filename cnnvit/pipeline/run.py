@@ -241,7 +241,7 @@ def evaluate(plan: Plan) -> None:
 
 def time_models(plan: Plan) -> None:
     if bare := [run for run in map(plan.store.find, plan.jobs) if not (run / WEIGHTS).exists()]:
-        print(f"No latency is timed here, as {without_weights(bare[0])}")
+        print(f"Only stored latencies are used, as {without_weights(bare[0])}")
         return
     print("Timing")
     with _executing(plan, "latency") as latency:  # unwatched, so that the machine is idle

@@ -217,7 +217,7 @@ class Report:
     def select(self, **keys: Any) -> "Report":
         """The report under other `selection` keys, which merge as they do under `extends`.
 
-        >>> cnnvit.load_report("paper").select(weights={"noise": 0.6}).choice
+        >>> cnnvit.load_report("paper").select(weights={"noise": 0.6, "latency": 0}).choice
         'vit'
         """
         study, rule = self.study, self.study.selection

@@ -129,6 +129,8 @@ def explain(error: ValidationError, prefix: str, schema: type[BaseModel]) -> str
             text = "is missing; add it."
         elif finding["type"] == "value_error":
             text = str(finding["ctx"]["error"])
+        elif finding["type"] == "tuple_type":
+            text = f"expected a list, with a dash before each item, not {finding['input']!r}"
         elif finding["type"] == "model_type":
             text = f"expected keys and values, as in {{key: value}}, not {finding['input']!r}"
         else:
@@ -184,6 +186,7 @@ def _read(path: Path, children: tuple[Path, ...], files: list[dict[str, Any]]) -
             raise Refusal(f"{path} is not UTF-8 text; save it as UTF-8. ({error})") from None
         problem = getattr(error, "problem", "")
         hint = " Indent with spaces, not tabs." if "\\t" in problem else ""
+        hint += ' Put text that has a colon in "quotes".' * ("mapping values" in problem)
         if "\N{NO-BREAK SPACE}".encode() in path.read_bytes():  # as pasted from a web page
             hint += " The file has no-break spaces: replace them with plain ones."
         raise Refusal(f"{path}, line {mark.line + 1}: {problem}.{hint}") from None

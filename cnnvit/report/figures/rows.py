@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from cnnvit.report.style import GREY, Figure, legend, looks, name_rows, panels, short
 
 ROW_INCHES = 0.21
+SHORT_LABEL = 8  # letters, with which four panels fit side by side
 PHONE_INCHES = 4.4  # a figure of this width can be read on a phone
 DOTTED: dict[str, Any] = {"color": GREY, "linestyle": ":", "linewidth": 1.2}
 
@@ -63,7 +64,8 @@ def forest(differences: pd.DataFrame, labels: list[str]) -> Figure:
     """A panel for each measure in a table of differences. A tie's marker is open."""
     measures, style = differences.groupby(["Measure", "Leader"], sort=False), looks(labels)
     rows = measures.size().max()
-    figure, axes = panels(len(measures), 0.7 + ROW_INCHES * rows, 4 if rows == 1 else 2)
+    narrow = rows == 1 and max(map(len, labels)) <= SHORT_LABEL
+    figure, axes = panels(len(measures), 0.7 + ROW_INCHES * rows, 4 if narrow else 2)
     for axis, ((measure, leader), table) in zip(axes, measures, strict=True):
         axis.axvline(0, color=GREY, linewidth=1)
         for row, gap in enumerate(table.itertuples()):
@@ -72,7 +74,7 @@ def forest(differences: pd.DataFrame, labels: list[str]) -> Figure:
             axis.plot(gap.Gap, row, markerfacecolor=face, **style[gap.Rival])
         name_rows(axis, table["Rival"])
         axis.set_title(f"{measure}\n{short(leader)} minus", fontsize=8.5)
-        axis.xaxis.set_major_locator(MaxNLocator(3 if rows == 1 else 5))
+        axis.xaxis.set_major_locator(MaxNLocator(3 if narrow else 4))
     return figure
 
 

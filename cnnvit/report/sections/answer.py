@@ -81,11 +81,11 @@ def answer(findings: Findings) -> Iterator[Block]:
     if baseline := against_guessing(evidence.labels["test", "clean"]):
         yield Prose(baseline, "item")
     for measure in HEADLINES:
-        # A funnel's finalists are many and close, so its choice stands in for the runner-up.
-        own = (c for c in findings.comparisons if evidence.screening and c.measure == measure)
+        # Where the choice does not lead, it stands in for the runner-up.
+        own = (c for c in findings.comparisons if c.measure == measure)
         behind = next((c for c in own if c.rival == findings.verdict.arch), None)
         if comparison := behind or findings.closest(measure):
-            yield Prose(_headline(findings, comparison) + _choices(findings, comparison), "item")
+            yield Prose(_headline(findings, comparison), "item")
     if len(evidence.archs) == 1:
         for measure in ("clean", *["balanced"] * bool(baseline), "noise"):
             mean = findings.sample(measure, evidence.archs[0]).mean
@@ -100,16 +100,6 @@ def answer(findings: Findings) -> Iterator[Block]:
                 f"{gain.adapted:.2%} and passes {evidence.label(gain.overtakes)}.",
                 "item",
             )
-
-
-def _choices(findings: Findings, shown: Comparison) -> str:
-    """The chosen model's own figure, where it is neither the leader nor the runner-up."""
-    chosen = findings.verdict.arch
-    for other in findings.comparisons if chosen not in (shown.leader, shown.rival) else ():
-        if (other.measure, other.rival) == (shown.measure, chosen):
-            value = MEASURES[shown.measure].value(other.means[1])
-            return f" The choice, {findings.evidence.label(other.rival)}, has {value}."
-    return ""
 
 
 def _what_to_expect(findings: Findings, chosen: str) -> Iterator[str]:
@@ -186,6 +176,7 @@ def _headline(findings: Findings, comparison: Comparison) -> str:
         about += f", on {len(evidence.labels['test', 'noise']):,} of them"
     if comparison.measure == "latency_ms":
         about += f" {where(setting(evidence.timed))}"
+        about += ", from timings too noisy to trust" * bool(noise(evidence.timed))
     ours, theirs = map(measure.value, comparison.means)
     lead = comparison.interval
     if comparison.measure in LOWER_IS_BETTER:

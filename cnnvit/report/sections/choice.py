@@ -123,7 +123,7 @@ def _scores(findings: Findings) -> Iterator[Block]:
 
 
 def flips(findings: Findings) -> Iterator[Block]:
-    otherwise = "No weights choose {}. Try some in explore.ipynb, or set `selection.weights`."
+    otherwise = "No weights choose {}. Try some in explore.ipynb, or set selection.weights."
     return _where_scored(_flips, otherwise, findings)
 
 

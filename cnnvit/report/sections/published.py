@@ -173,12 +173,17 @@ def compute(findings: Findings, earlier: list[Findings]) -> Iterator[Block]:
     )
     yield Plot("compute", caption, lambda: against_cost(curves, list(costs.values())))
     header = ["Study", "Model", CLEAN, NOISY, *costs.values(), "Search TFLOPs"]
-    caption = "Means for one run. Search TFLOPs count only the recipe trials that a study ran."
+    caption = "Means for one run. Search TFLOPs leave out whatever was tried before the study."
     yield Table("compute", caption, pd.DataFrame(rows, columns=header))
 
 
 def survival(findings: Findings, study: Study, baseline: Findings | None) -> Iterator[Block]:
-    own, timed = findings.evidence.study, findings.evidence.timed
+    own = findings.evidence.study
+    if own.selection.runtime != study.selection.runtime:  # which the claims are about
+        findings = findings.what_if(
+            own.selection.model_copy(update={"runtime": study.selection.runtime})
+        )
+    timed = findings.evidence.timed
     claims = tuple(c for c in study.published.claims if c.models[1:]) if study.published else ()
     machine = setting(timed).hardware if timed else None
     before, now = (
@@ -208,7 +213,8 @@ def survival(findings: Findings, study: Study, baseline: Findings | None) -> Ite
     if findings.is_scaled:
         caption += " As published, ECE and the score are without temperature scaling here."
     if machine:
-        caption += f" Latency was timed on {machine}."
+        runtime = RUNTIMES[study.selection.runtime]
+        caption = f"Every latency and score of ours here is in {runtime} on {machine}. {caption}"
     if before and now.keys() - before.keys():
         caption += f" A dash means that {study.name} was not timed there."
     yield Table("survival", caption, table, "g")
