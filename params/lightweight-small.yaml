@@ -1,35 +1,42 @@
-# `lightweight` reduced until it fits 2 CPU cores: a little over an hour without bf16.
+# `lightweight` reduced until it fits 2 CPU cores: about 75 minutes with bf16.
 # Its two subsets are not shipped: give your own with --data, once for each.
 extends: lightweight
-title: Seven lightweight CNNs, reduced
+title: Four lightweight CNNs, reduced
 note: |-
-  Reduced until it fits a CPU, so not comparable with the published table. Only one model is pretrained.
+  Reduced until it fits a CPU, so its accuracies are not comparable with the published ones.
 
-  It has 64 pixels in place of 224, 3 epochs in place of 20, and subsets of 10,000 training images. So
-  the choice shows what pretraining gives in a short run, not which design is best. The subsets are of
-  CIFAR-10 (Alex Krizhevsky, Vinod Nair, Geoffrey Hinton and the students who labelled it) and of Tiny
-  ImageNet (Stanford's CS231n, from ImageNet and its labellers). Tiny ImageNet comes from ImageNet,
-  which flatters pretraining. The published runs shared their machine with other work while they
-  trained, so do not compare their training speeds.
+  It has 96 pixels in place of 224, 12 epochs in place of 20, and subsets of 10,000 training images.
+  All checkpoints are from ImageNet-1K. ResNet18's is torchvision's, as published, and the other three
+  are timm's, made with other recipes. SqueezeNet, ShuffleNetV2 and EfficientNetV2-S are left out,
+  because we could not get their checkpoints, so the published findings on them are not tested.
+
+  The subsets are of CIFAR-10 (Alex Krizhevsky, Vinod Nair, Geoffrey Hinton and the students who
+  labelled it) and of Tiny ImageNet (Stanford's CS231n, from ImageNet and its labellers). Tiny ImageNet
+  comes from ImageNet, which flatters pretraining. Our runs shared their machine with other
+  work while they trained, so do not compare their training speeds.
 data: [../data/cifar10-subset, ../data/tiny-imagenet-subset.zip]
 models:
-  squeezenet: {weights: null}
-  shufflenet: {weights: null}
-  mobilenet-v3: {weights: null}
-  mobilenet-v2: {weights: null}
-  efficientnet-b0: {weights: null}
-  resnet18: {weights: null}
-  efficientnet-v2: {weights: null}
-  mobilenet-v3-scratch: null
-  efficientnet-b0-scratch: null
-  resnet18-pretrained:
-    model: "torchvision:resnet18"
-    weights: "timm:resnet18.a1_in1k"
-    label: ResNet18 pretrained
-recipe: {epochs: 3, image_size: 64, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
+  squeezenet: null
+  shufflenet: null
+  efficientnet-v2: null
+  mobilenet-v3: {model: "timm:mobilenetv3_small_100", weights: lamb_in1k}
+  mobilenet-v2: {model: "timm:mobilenetv2_100", weights: ra_in1k}
+  efficientnet-b0: {model: "timm:efficientnet_b0", weights: ra_in1k}
+  resnet18: {weights: "timm:resnet18.tv_in1k"}
+  mobilenet-v3-scratch: {model: "timm:mobilenetv3_small_100"}
+  efficientnet-b0-scratch: {model: "timm:efficientnet_b0"}
+recipe: {epochs: 12, image_size: 96, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
 evaluation:
   corruptions: false
-  robustness_images: 200
+  sweep: []
   adaptation_images: 0
   target_accuracy: 0.8
   exports: []
+published:
+  setting: the full data sets at 224 pixels, of which only the orderings are claimed here
+  claims:
+    # EfficientNet-B0 is in the Pareto set, so it beats the smaller models.
+    - {measure: clean, models: [efficientnet-b0, mobilenet-v3, mobilenet-v2]}
+    - {measure: clean, models: [efficientnet-b0, efficientnet-b0-scratch]}
+    - {measure: clean, models: [mobilenet-v3, mobilenet-v3-scratch]}
+    - {data: cifar10-subset, measure: clean, models: [efficientnet-b0, resnet18]}

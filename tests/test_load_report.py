@@ -110,7 +110,7 @@ def test_select_moves_the_choice_and_leaves_the_report_alone(paper):
 
 def test_a_new_weight_on_corruptions_excludes_the_files_that_were_not_scored_there(paper):
     robust = paper.select(weights={"corruption": 1, "clean": 0})
-    assert robust.tables["verdicts"]["Choice"].tolist() == ["ViT", "none", "none"]
+    assert robust.tables["verdicts"]["Choice"].tolist() == ["ViT", "none", "none", "CNN", "CNN"]
     assert "has not been scored under corruptions" in str(robust.select(runtime="int8").answer)
 
 
@@ -130,7 +130,7 @@ def test_several_data_sets_share_tables_and_name_the_one_that_is_meant(evidence,
     report.section("budgets")
     saved = sorted(file.name for file in tmp_path.glob("tables/*.csv"))
     assert saved == ["budgets-digits.csv", "budgets-my-photos.csv"]
-    assert cnnvit.load_report("lightweight-small").choice == "resnet18-pretrained"
+    assert cnnvit.load_report("lightweight-small").choice == "efficientnet-b0"
 
 
 def test_the_explorer_draws_the_class_and_corruption_that_are_picked(evidence, monkeypatch):

@@ -42,12 +42,12 @@ def test_paper_is_the_published_protocol():
     assert (study.selection.split, study.selection.max_params) == ("test", 1_100_000)
 
 
-def test_lightweight_has_27_runs_and_its_reduced_form_one_pretrained_model():
+def test_lightweight_has_27_runs_and_its_reduced_form_keeps_their_roles():
     full, small = load_study("lightweight"), load_study("lightweight-small")
     assert len(full.models) * len(full.data) * len(full.seeds) == 27
     assert sum(bool(entry.weights) for entry in full.models.values()) == 7
-    assert {e.model for e in small.models.values()} == {e.model for e in full.models.values()}
-    assert [arch for arch, e in small.models.items() if e.weights] == ["resnet18-pretrained"]
+    assert len(small.models) == 6
+    assert all(bool(e.weights) == bool(full.models[a].weights) for a, e in small.models.items())
 
 
 def test_a_shortened_study_has_other_ids_and_selects_on_validation_data():
