@@ -130,7 +130,8 @@ def test_several_data_sets_share_tables_and_name_the_one_that_is_meant(evidence,
     report.section("budgets")
     saved = sorted(file.name for file in tmp_path.glob("tables/*.csv"))
     assert saved == ["budgets-digits.csv", "budgets-my-photos.csv"]
-    assert cnnvit.load_report("lightweight-small").choice == "efficientnet-b0"
+    small = cnnvit.load_report("lightweight-small")  # one model, which is in a tie on one of them
+    assert small.choice == "efficientnet-b0" and "depends on the data" not in str(small.answer)
 
 
 def test_the_explorer_draws_the_class_and_corruption_that_are_picked(evidence, monkeypatch):

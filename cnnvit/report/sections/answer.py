@@ -53,7 +53,9 @@ def overall(every: list[Findings]) -> Iterator[Block]:
     if len(every) > 1:
         told = "; ".join(f"on {listing(names)} it is {name}" for name, names in choices.items())
         same = f"The choice is the same on every data set: {in_short(every[0])}."
-        yield Prose(f"The choice depends on the data: {told}." if len(choices) > 1 else same)
+        differ = len({findings.verdict.arch for findings in every}) > 1
+        start = "depends on the data" if differ else "is the same on every data set"
+        yield Prose(f"The choice {start}: {told}." if len(choices) > 1 else same)
 
 
 def answer(findings: Findings) -> Iterator[Block]:
