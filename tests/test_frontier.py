@@ -64,3 +64,10 @@ def test_faint_noise_costs_what_the_note_says_and_guessers_pass_nobody(tmp_path)
     sweep = report.tables["noise-sweep"]
     assert set((sweep["σ 0"] - sweep["σ 0.025"]).round(-1)) == {30} and "30 points" in STUDY.note
     assert str(report.section("noise-sweep")) == "The lead passes from CNN to ViT near σ = 0.072."
+
+
+def test_the_figures_of_50_epochs_are_those_of_the_records(tmp_path):
+    for label, *given in STUDY.appendix[1].table[1:]:
+        run = cnnvit.load_run("frontier-long", label.lower(), 11, runs=tmp_path)
+        found = [100 * run.predictions(condition=c)["correct"].mean() for c in ("clean", "noise")]
+        assert len(run.history) == 50 and found == pytest.approx(given)
