@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import TINY, command, cpu, variant
+from helpers import TINY, command, cpu, reseal, variant
 from sklearn.metrics import recall_score
 
 from cnnvit import stopwatch
@@ -22,7 +22,7 @@ from cnnvit.cli import main
 from cnnvit.deploy import latency
 from cnnvit.deploy.device_timings import take_timings
 from cnnvit.errors import Refusal
-from cnnvit.records.formats import Hardware
+from cnnvit.records.formats import ExportRecord, Hardware
 from cnnvit.records.timings import noise, setting
 from cnnvit.report.sections import answer, deployment
 from cnnvit.study.schema import Selection
@@ -269,3 +269,16 @@ def test_records_without_exports_still_report(study, store):
     findings = Findings(collect(study, store)[0])
     assert [setting(each).runtime for each in findings.evidence.timings] == ["eager"]
     assert "not been exported" in next(deployment.accuracies(findings)).text
+
+
+@pytest.mark.parametrize(("runtime", "kept"), [("onnx", True), ("int8", False)])
+def test_timings_outlive_a_new_fp32_file_but_not_a_new_int8_one(study, store, runtime, kept):
+    """Another release of PyTorch writes other bytes, and exporting must not change the choice."""
+
+    def is_timed():
+        return runtime in {setting(each).runtime for each in collect(study, store)[0].timings}
+
+    assert is_timed()
+    for file in store.folder.glob(f"*/exports/{runtime}.json"):
+        reseal(file, ExportRecord, checksum="0" * 64)
+    assert is_timed() == kept

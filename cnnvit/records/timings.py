@@ -20,7 +20,10 @@ def setting(occasion: Occasion) -> TimingRecord:
 
 
 def _current(job: Job, run: Run) -> dict[tuple[str, str, str], TimingRecord]:
-    """The timings of these weights and files, made as the study asks."""
+    """The timings of these weights and files, made as the study asks.
+
+    Each release of PyTorch writes other bytes for the same fp32 network, so any such file counts.
+    """
     asked = job.study.evaluation
     files: dict[str, str | None] = {"eager": None, "cuda-graph": None}
     files |= {r: export.checksum for r in asked.exports if (export := run.export(r))}
@@ -28,7 +31,7 @@ def _current(job: Job, run: Run) -> dict[tuple[str, str, str], TimingRecord]:
         (t.measured, t.hardware.id, t.runtime): t
         for t in run.timings()
         if (t.settings, t.weights) == (asked.timing, run.completion().checksums[WEIGHTS])
-        and (t.runtime, t.file) in files.items()
+        and ((t.runtime, t.file) in files.items() or (t.runtime == "onnx" and files.get("onnx")))
     }
 
 
