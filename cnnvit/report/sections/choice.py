@@ -20,15 +20,12 @@ COSTS = {"latency_ms": "Median latency (ms)", "macs": "MACs", "params": "Paramet
 
 
 def _where_scored(
-    section: Callable[[Findings], Iterator[Block]], otherwise: str, findings: Findings
+    section: Callable[[Findings], Iterator[Block]], findings: Findings
 ) -> Iterator[Block]:
     """The section for the study if a score chooses there, or else for each tier where one does."""
     if findings.is_weighted:
         yield from section(findings)
         return
-    if otherwise and not findings.evidence.screening:
-        among = "across the tiers" if findings.tiers else "among these models"
-        yield Prose(otherwise.format(among))
     for place, (name, tier) in enumerate(findings.tiers.items(), 1):
         if tier.is_weighted:
             yield Prose(f"Within {name}", "heading")
@@ -43,7 +40,7 @@ def score(findings: Findings) -> Iterator[Block]:
     yield from stated(findings)
     if not findings.is_weighted:
         yield from _accuracies(findings)
-    yield from _where_scored(_scores, "", findings)
+    yield from _where_scored(_scores, findings)
 
 
 def _accuracies(findings: Findings) -> Iterator[Block]:
@@ -55,7 +52,8 @@ def _accuracies(findings: Findings) -> Iterator[Block]:
         f"{why}: the mean recall of the classes, on {evidence.study.selection.split} images. "
         "Models that the evidence cannot separate from the leader tie with it, unless they are "
         f"far behind ({100 * MOST_GIVEN_UP:g} points at most). The cheapest in a tie is taken: by "
-        "latency where that clearly differs, and then by multiply-accumulates and parameters."
+        "latency where that clearly differs, and then by multiply-accumulates and parameters. "
+        "To weigh other things, move the sliders in explore.ipynb, or set selection.weights."
     )
     figures = findings.figures.sort_values("balanced", ascending=False, kind="stable")
     gaps = {c.rival: measure.columns(c.interval, "Behind the leader") for c in verdict.comparisons}
@@ -123,8 +121,7 @@ def _scores(findings: Findings) -> Iterator[Block]:
 
 
 def flips(findings: Findings) -> Iterator[Block]:
-    otherwise = "No weights choose {}. Try some in explore.ipynb, or set selection.weights."
-    return _where_scored(_flips, otherwise, findings)
+    return _where_scored(_flips, findings)
 
 
 def _flips(findings: Findings) -> Iterator[Block]:
@@ -156,8 +153,7 @@ def _flips(findings: Findings) -> Iterator[Block]:
 
 
 def acceptability(findings: Findings) -> Iterator[Block]:
-    otherwise = "No weights choose {}, so the table of standings says how firm that choice is."
-    return _where_scored(_wins, otherwise, findings)
+    return _where_scored(_wins, findings)
 
 
 def _wins(findings: Findings) -> Iterator[Block]:
