@@ -1,6 +1,5 @@
 """Under this budget, on these images, which classifier should I use, and how sure can I be?"""
 
-from difflib import get_close_matches
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -59,6 +58,8 @@ else:
         for module, names in _PUBLIC.items():
             if name in names:
                 return getattr(import_module(module), name)
+        from difflib import get_close_matches
+
         (close,) = get_close_matches(name, __all__, n=1, cutoff=0)
         raise AttributeError(f"module 'cnnvit' has no attribute {name!r}. Did you mean {close!r}?")
 

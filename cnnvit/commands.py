@@ -1,27 +1,22 @@
-"""The `cnnvit` command. Each subcommand imports what it needs, so that --help is instant."""
+"""The subcommands of `cnnvit`. Each imports what it needs, so that --help is instant."""
 
-import io
 import json
 import re
 import shutil
-import signal
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Exit, Option, Typer
-from typer.main import get_command
 
 from cnnvit import places
 from cnnvit.errors import Refusal
-from cnnvit.pipeline import skip_slow_grammar
+from cnnvit.pipeline import preloads, warm
 
 if TYPE_CHECKING:
     from cnnvit.records.store import Store
     from cnnvit.study.schema import Study
 
-INTERRUPTED = 130  # the exit status that Typer gives after Ctrl-C
 AUDIT_PIXELS = 32  # the command shows no image
 
 app = Typer(
@@ -139,19 +134,20 @@ def run(
 ) -> None:
     """Train, evaluate and time what a study lacks, then report."""
     _check_one_place(out, publish)
-    from cnnvit.pipeline import warm
-    from cnnvit.pipeline.plan import make_plan
-    from cnnvit.pipeline.run import run_here
-
     flags = _flags(image, label, group, exclude, quick, max_params, max_file_mib, max_latency_ms)
     asked = _given(partition=partition, minutes=minutes, gpus=gpus, cpus=cpus)
     if not slurm:
         if asked:
             raise Refusal("--partition, --time, --gpus and --cpus are for a cluster: add --slurm.")
         with warm.forking():
+            warm.preload(preloads.TORCH)  # while this process does its own imports
+            from cnnvit.pipeline.plan import make_plan
+            from cnnvit.pipeline.run import run_here
+
             return run_here(make_plan(study, data or [], runs, retrain, out, publish, flags), jobs)
     if not find_spec("submitit"):
         raise Refusal("--slurm needs submitit: pip install submitit")
+    from cnnvit.pipeline.plan import make_plan
     from cnnvit.pipeline.slurm import Resources, check_cluster, submit_study
 
     check_cluster(places.runs(runs))
@@ -169,10 +165,8 @@ def report(
 ) -> None:
     """Rebuild the report from records, without torch or the data."""
     _check_one_place(out, publish)
-    from cnnvit.pipeline import execute, warm
-
     with warm.forking():
-        warm.preload(execute.REPORT)  # while this process does its own imports
+        warm.preload(preloads.REPORT)  # while this process does its own imports
         from cnnvit.deploy.device_timings import take_timings
         from cnnvit.pipeline.plan import follow_data
         from cnnvit.pipeline.run import report
@@ -302,26 +296,3 @@ def _open(study: str, runs: str | None) -> tuple["Study", "Store"]:
     from cnnvit.records.store import open_study
 
     return open_study(study, runs)
-
-
-def main(arguments: list[str] | None = None) -> int:
-    skip_slow_grammar()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a log's encoding may lack σ, or a class's name
-        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    try:
-        get_command(app).main(arguments, "cnnvit")
-    except (Refusal, OSError) as error:
-        print(f"cnnvit: {error}", file=sys.stderr)
-        return 1
-    except SystemExit as end:  # Typer's way to end, even when all went well
-        if not isinstance(end.code, int):  # a message from the script that exports carry
-            raise
-        if end.code == INTERRUPTED:
-            print("cnnvit: stopped. The same command goes on from here.", file=sys.stderr)
-        return end.code
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

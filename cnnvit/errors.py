@@ -4,7 +4,6 @@ import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from difflib import get_close_matches
 from pathlib import Path
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
@@ -58,6 +57,8 @@ def writing(path: Path) -> Iterator[None]:
 
 def nearest(wrong: object, known: Iterable[str]) -> str:
     """A sentence that offers the closest of `known`, or lists them."""
+    from difflib import get_close_matches
+
     names = list(known)
     if close := get_close_matches(str(wrong).lower(), names, n=1):
         return f"Did you mean {close[0]!r}?"

@@ -8,17 +8,14 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-Model = Callable[[NDArray[Any]], Any]  # (batch, 3, size, size) float32, normalised -> logits
+Model = Callable[[Any], Any]  # (batch, 3, size, size) float32, normalised -> logits
 TURNS = 5  # so that a slow moment on the machine falls on every model alike
 SLOWED = 1.3  # times the gauge's best reading
 PATIENCE = 120  # seconds at most for taking slow turns again
 BATCH = 16  # for throughput
 
 
-def _milliseconds(model: Model, images: NDArray[Any], warmups: int, count: int) -> list[float]:
+def _milliseconds(model: Model, images: Any, warmups: int, count: int) -> list[float]:
     taken = []
     for _ in range(warmups + count):
         started = time.perf_counter()
@@ -29,7 +26,7 @@ def _milliseconds(model: Model, images: NDArray[Any], warmups: int, count: int) 
 
 def _gauge() -> float:
     """How long a fixed piece of work takes now. A neighbour on the same core can double it."""
-    return float(np.median(timeit.repeat(lambda: sum(range(10_000)), number=1, repeat=5)))
+    return sorted(timeit.repeat(lambda: sum(range(10_000)), number=1, repeat=5))[2]
 
 
 class _Turn(NamedTuple):
@@ -46,6 +43,8 @@ def take_turns(
     A turn during which the machine was slow is taken again. The gauge alone decides that, never
     the model's own times, so a model that is erratic in itself stays so.
     """
+    import numpy as np
+
     batch = np.random.default_rng(0).standard_normal((BATCH, 3, size, size), "f")
 
     def take(turn: int, place: int) -> _Turn:

@@ -11,11 +11,14 @@ import nbformat
 import psutil
 import pytest
 from cpuinfo import get_cpu_info
-from helpers import variant, wait_for
+from helpers import TINY, command, variant, wait_for
 
-from cnnvit.pipeline import run, warm
-from cnnvit.pipeline.execute import JUPYTER, TORCH, executing
+from cnnvit.analysis.handover import VARIABLE, handing_over, read_findings
+from cnnvit.errors import Refusal
+from cnnvit.pipeline import plan, preloads, run, warm
+from cnnvit.pipeline.execute import executing
 from cnnvit.pipeline.plan import make_plan
+from cnnvit.pipeline.preloads import JUPYTER, TORCH
 from cnnvit.pipeline.sharing import Slot
 from cnnvit.records.provenance import hardware
 
@@ -140,6 +143,53 @@ def test_where_a_fork_would_be_unsafe_the_start_is_plain(tmp_path, monkeypatch, 
         words = [*warm.python("then", imports=["first"]), "b"]
         done = subprocess.run(words, input="a", capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout) == (7, f"a b {forks}\n"), done.stderr
+
+
+def test_every_preload_exists():
+    """The server passes over one that fails, so a misspelt one would only cost time."""
+    names = {*preloads.SCREEN, *preloads.REPORT} - {"ipykernel.debugger"}  # which warns
+    code = "import pkgutil, sys\nfor name in sys.argv[1:]: found = pkgutil.resolve_name(name)\n"
+    calls = "for name in sys.argv[1:]: ':' in name and pkgutil.resolve_name(name)()"
+    assert command(sys.executable, "-c", code + calls, *sorted(names)) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("cores", "light_macs", "events"),
+    [
+        (2, plan.LIGHT_MACS, "+export:1 +evaluate:1 evaluate export"),
+        (8, plan.LIGHT_MACS, "+export:4 +evaluate:4 evaluate export"),
+        (1, plan.LIGHT_MACS, "+evaluate:all evaluate +export:all export"),
+        (8, 1000, "+evaluate:all evaluate +export:all export"),
+    ],
+)
+def test_only_a_light_study_is_exported_meanwhile(store, monkeypatch, cores, light_macs, events):
+    seen = []
+
+    def started(_, name, environment=None):
+        seen.append(f"+{name}:{environment['OMP_NUM_THREADS'] if environment else 'all'}")
+        return nullcontext(name)
+
+    for file in (*store.folder.glob("*/exports/*"), *store.folder.glob("*/eval/fog*")):
+        file.unlink()
+    monkeypatch.setattr(run, "_executing", started)
+    monkeypatch.setattr(run, "_watch", lambda name, _: seen.append(name))
+    monkeypatch.setattr(run, "cores", lambda: cores)
+    monkeypatch.setattr(plan, "LIGHT_MACS", light_macs)
+    run.evaluate(make_plan(TINY, [], store.folder, False, None, False))
+    assert seen == events.split()
+
+
+def test_handed_findings_serve_their_own_study_once(study, store, tmp_path, monkeypatch):
+    with handing_over() as (environment, hand_over):
+        (made,) = hand_over(study, store)
+        next(store.folder.glob("*/eval/clean*.json")).unlink()  # so that reading anew must fail
+        for asked, served in ((variant(tmp_path, "title: Other"), False), (study, True)):
+            monkeypatch.setenv(VARIABLE, environment[VARIABLE])
+            if served:
+                (handed,) = read_findings(asked, store)
+                assert handed.results.equals(made.results) and handed.verdict == made.verdict
+            with pytest.raises(Refusal, match="lacks eval/clean"):
+                read_findings(asked, store)
 
 
 def test_the_cpu_keeps_its_stored_name():

@@ -2,11 +2,13 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, complete_study, variant
+from helpers import CNNVIT, TINY, complete_study, variant
 from PIL import Image
 from torch import nn
 
@@ -69,6 +71,29 @@ def test_each_model_exports_for_any_batch_size(name):
     assert np.ptp(expected, axis=0).max() > 0.01 and b'.py", line' not in content
     found = script.open_model(content)(images[:3].numpy())
     np.testing.assert_allclose(found, expected, atol=1e-3 * max(1, np.abs(expected).max()))
+
+
+@pytest.mark.parametrize(("name", "count"), [("cnn", 1), ("vit", 1), ("unsaved", 2)])
+def test_one_trace_serves_other_weights_with_the_same_file(name, count, monkeypatch):
+    class Unsaved(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.flatten(1)) + self.drawn
+
+    def make(seed):
+        torch.manual_seed(seed)
+        if name == "unsaved":
+            (model := Unsaved(192, 3)).drawn = 1e-4 * torch.rand(3)  # too small for the check
+            return model.eval()
+        args = load_study(TINY).models[name].args
+        model = cnnvit.build_model(name, 3, image_size=8, **args)
+        model(torch.rand(4, 3, 8, 8))  # BatchNorm's statistics differ too
+        return model.eval()
+
+    images, traces, traced = np.random.default_rng(0).random((3, 3, 8, 8), "f"), {}, []
+    alone, trace = convert.to_onnx(make(2), images), convert._trace
+    monkeypatch.setattr(convert, "_trace", lambda *given: traced.append(1) or trace(*given))
+    first, second = (convert.to_onnx(make(seed), images, traces, "key") for seed in (1, 2))
+    assert first != second == alone and len(traced) == count
 
 
 def test_a_file_with_other_logits_is_refused():
@@ -255,3 +280,15 @@ def test_an_interrupted_conversion_is_not_stored_as_the_models_failure(monkeypat
     monkeypatch.setattr(torch.onnx, "export", wrapping)
     with pytest.raises(type(cause)):
         convert.to_onnx(nn.Flatten(), np.ones((3, 3, 8, 8), "f"))
+
+
+def test_a_plain_predict_does_what_typer_would_without_it(store, tmp_path):
+    assert export(store, tmp_path / "model", "--arch", "cnn") == 0
+    Image.new("RGB", (40, 30), "red").save(tmp_path / "a.jpg")
+    timed = [sys.executable, "-X", "importtime", *CNNVIT[1:], "predict"]
+    plain, parsed = (
+        subprocess.run([*timed, *words, "model", "a.jpg"], cwd=tmp_path, capture_output=True)
+        for words in (["--json"], ["--json", "--"])
+    )
+    assert json.loads(plain.stdout)[0]["path"] == "a.jpg" and plain.stdout == parsed.stdout
+    assert b"typer" in parsed.stderr and b"typer" not in plain.stderr

@@ -18,7 +18,7 @@ from cnnvit.analysis.findings import Findings
 from cnnvit.records.formats import Completion
 from cnnvit.report import style
 from cnnvit.report.blocks import Plot, Prose, Section, Table
-from cnnvit.report.page import render_page
+from cnnvit.report.page import render_page, to_html
 from cnnvit.report.report import SECTIONS, load_report
 from cnnvit.report.sections import accuracy, answer, mistakes, overview, robustness, training
 from cnnvit.study.load import load_study
@@ -332,7 +332,7 @@ def test_the_page_stands_alone_in_chromium(browser, tmp_path):
 def test_the_first_screen_has_the_answer_and_one_picture(browser, tmp_path):
     executed = nbformat.read(ROOT / "notebooks/aggregate.ipynb", 4)
     (page := tmp_path / "page.html").write_text(
-        render_page(load_study("paper"), [executed]), "utf-8"
+        render_page(load_study("paper"), to_html(executed)), "utf-8"
     )
     for width, height in ((1280, 800), (390, 750)):
         screen = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}

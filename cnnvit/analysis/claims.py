@@ -51,7 +51,7 @@ def checks(findings: Findings, claims: tuple[Claim, ...]) -> list[Check]:
     """One for each claim. Where latency counts, one for each machine that timed the runs."""
     evidence, found = findings.evidence, []
     if findings.is_scaled:
-        findings = Findings(evidence, as_published=True)
+        findings = replace(findings, as_published=True)
     runtime = evidence.study.selection.runtime
     timings = [t for t in map(setting, evidence.timings) if t.runtime == runtime]
     machines = {str(timing.hardware): timing for timing in reversed(timings)}

@@ -1,8 +1,9 @@
 """The headline figures of one data set: the verdict, and each difference with its interval."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from functools import cached_property, wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -31,22 +32,39 @@ from cnnvit.study.schema import EXPORTS, FROZEN, Selection
 from cnnvit.study.stages import scaled_variant
 
 MATCHED = 1.25  # the largest model over the smallest, up to which the published weights make sense
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _once(method: Method) -> Method:
+    """For what depends on the runs and its arguments alone, so that every what-if can share it."""
+
+    @wraps(method)
+    def remembered(self: "Findings", *arguments: object) -> Any:
+        if (key := (method.__name__, *arguments)) not in self.measured:
+            self.measured[key] = method(self, *arguments)
+        return self.measured[key]
+
+    return cast(Method, remembered)
 
 
 @dataclass(frozen=True)
 class Findings:
     evidence: Evidence
     as_published: bool = False  # whether it is held against another study's publication
-    whole: "Findings | None" = None  # whose measurements these are, for a tier or a what-if
+    whole: "Findings | None" = None  # of which this is a tier
+    measured: dict[tuple[object, ...], Any] = field(default_factory=dict)
 
     @cached_property
     def results(self) -> pd.DataFrame:
         return results_table(self.evidence)
 
+    @cached_property
+    def _by_figure(self) -> Any:
+        return self.results.groupby(["metric", "condition", "variant", "split"])
+
     def by_seed(self, metric: str, condition: str = "clean", variant: str = "base") -> pd.DataFrame:
         """A test figure of results.csv: a row for each seed, a column for each label."""
-        keys = self.results[["metric", "condition", "variant", "split"]]
-        rows = self.results[(keys == [metric, condition, variant, "test"]).all(axis=1)]
+        rows = self._by_figure.get_group((metric, condition, variant, "test"))
         table = rows.pivot(index="seed", columns="arch", values="value").rename_axis(
             columns="Model"
         )
@@ -54,14 +72,9 @@ class Findings:
         return table.loc[list(study.seeds), self.evidence.archs].rename(columns=study.labels)
 
     def what_if(self, rule: Selection) -> "Findings":
-        """The same runs under another rule. Other weights and limits measure nothing anew."""
-        study = self.evidence.study
-        measured = {
-            (r.split, r.runtime, r.hardware, not r.weights.corruption)
-            for r in (rule, study.selection)
-        }
-        evidence = replace(self.evidence, study=study.model_copy(update={"selection": rule}))
-        return Findings(evidence, self.as_published, self if len(measured) == 1 else None)
+        """The same runs under another rule."""
+        study = self.evidence.study.model_copy(update={"selection": rule})
+        return replace(self, evidence=replace(self.evidence, study=study))
 
     def under(self, runtime: str, hardware: str) -> "Findings":
         """The same runs, with the choice made in another runtime or on other hardware."""
@@ -119,16 +132,18 @@ class Findings:
         evidence = self.evidence
         if self.whole:
             return {a: why for a, why in self.whole.guessing.items() if a in evidence.records}
-        answers = {}
-        for arch, runs in evidence.records.items():
-            held, test = (
-                evidence.scores(arch, "prediction", "clean", s, self._variant(arch)) for s in SPLITS
-            )
+        return self._guessers(evidence.study.selection.split, *map(self._variant, evidence.archs))
+
+    @_once
+    def _guessers(self, choosing: str, *variants: str) -> dict[str, str]:
+        evidence, answers = self.evidence, {}
+        for (arch, runs), variant in zip(evidence.records.items(), variants, strict=True):
+            held, test = (evidence.scores(arch, "prediction", "clean", s, variant) for s in SPLITS)
             picked = tuple(tries(run.history, len(evidence.study.trials)) for run in runs)
             answers[arch] = Answers(held, test, picked)
         labels = {split: evidence.labels[split, "clean"] for split in SPLITS}
         groups = {split: evidence.groups(split) for split in SPLITS}
-        return guessers(answers, labels, evidence.study.selection.split, groups)
+        return guessers(answers, labels, choosing, groups)
 
     def balanced(self, arch: str, split: str = "test", variant: str | None = None) -> Sample:
         """Balanced accuracy, in the selection's runtime unless a variant is named."""
@@ -140,19 +155,17 @@ class Findings:
         """The selector's figures, each (seeds, 1 + resamples), on the same resampled images."""
         evidence, rule = self.evidence, self.evidence.study.selection
         split, variant = rule.split, self._variant(arch)
-        scores = {
-            c: evidence.scores(arch, "correct", c, split, variant) for c in ("clean", "noise")
-        }
-        if evidence.is_corrupted(arch, split, variant):
-            scores["corruption"] = evidence.corruption_scores(arch, split, variant)
-        figures = {
-            name: cells @ resamples(cells.shape[1], evidence.groups(split, cells.shape[1])).T
-            for name, cells in scores.items()
-        }
+        conditions = [
+            "clean",
+            "noise",
+            *["corruption"] * evidence.is_corrupted(arch, split, variant),
+        ]
+        figures = {c: self._resampled(arch, split, variant, c) for c in conditions}
         judged = scaled_variant(variant) if self.is_scaled else variant
         figures["ece"] = self._ece(arch, split, judged)
         labels, classes = evidence.labels[split, "clean"], evidence.dataset.classes
-        recall = [metrics.class_accuracy(labels, run, classes) for run in scores["clean"]]
+        runs = evidence.scores(arch, split=split, variant=variant)
+        recall = [metrics.class_accuracy(labels, run, classes) for run in runs]
         fixed = pd.DataFrame({"worst_recall": np.nanmin(recall, axis=1)})
         fixed["balanced"] = np.nanmean(recall, axis=1)
         fixed["params"] = evidence.records[arch][0].completion.params
@@ -167,7 +180,17 @@ class Findings:
         ones = np.ones_like(figures["ece"])
         return figures | {name: ones * fixed[[name]].to_numpy(float) for name in fixed}
 
-    def _ece(self, arch: str, split: str = "test", variant: str = "base") -> Array:
+    @_once
+    def _resampled(self, arch: str, split: str, variant: str, condition: str) -> Array:
+        evidence = self.evidence
+        if condition == "corruption":
+            cells = evidence.corruption_scores(arch, split, variant)
+        else:
+            cells = evidence.scores(arch, "correct", condition, split, variant)
+        return cells @ resamples(cells.shape[1], evidence.groups(split, cells.shape[1])).T
+
+    @_once
+    def _ece(self, arch: str, split: str, variant: str) -> Array:
         confidence, correct = (
             self.evidence.scores(arch, column, "clean", split, variant)
             for column in ("confidence", "correct")
@@ -176,8 +199,7 @@ class Findings:
 
     @cached_property
     def _selection_figures(self) -> dict[str, dict[str, Array]]:
-        measured = self.whole._selection_figures.__getitem__ if self.whole else self._figures
-        return {arch: measured(arch) for arch in self.evidence.archs}
+        return {arch: self._figures(arch) for arch in self.evidence.archs}
 
     @cached_property
     def runs(self) -> pd.DataFrame:
@@ -277,7 +299,7 @@ class Findings:
             return self.balanced(arch, variant="base")
         if measure in ("ece", "scaled_ece"):
             variant = "base" if measure == "ece" else scaled_variant("base")
-            return resampled_sample(self._ece(arch, variant=variant), evidence.groups())
+            return resampled_sample(self._ece(arch, "test", variant), evidence.groups())
         if measure == "latency_ms":
             return seed_sample(evidence.latency_ms(arch))
         if measure == "corruption":

@@ -86,11 +86,10 @@ def guessers(
 @lru_cache(maxsize=2)  # a report asks again for each runtime
 def _shuffles(tries: int, *splits: tuple[int, ...]) -> tuple[dict[str, Array], Array]:
     """Each split's (1 + shuffles, images) labels, the real ones first; and one for each try."""
-    rng = np.random.default_rng(0)
-    drawn = {
-        name: np.vstack([own, rng.permuted(np.tile(own, (SHUFFLES, 1)), axis=1)]).astype(np.int32)
-        for name, own in zip(SPLITS, splits, strict=True)
-    }
+    rng, drawn = np.random.default_rng(0), {}
+    for name, own in zip(SPLITS, splits, strict=True):
+        drawn[name] = labels = np.tile(np.array(own, np.int32), (1 + SHUFFLES, 1))
+        rng.permuted(labels[1:], axis=1, out=labels[1:])
     return drawn, 1 + rng.integers(SHUFFLES, size=(SHUFFLES, tries))
 
 

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy import special  # scipy.stats takes three times as long to import
 
 from cnnvit.metrics import ECE_BINS, Array, balancing, majority_share, width_bins
 
@@ -128,13 +128,13 @@ def share_interval(hits: Array, groups: Array | None = None) -> tuple[float, flo
     """
     if not (count := float(len(hits))):
         return np.nan, np.nan
-    share, z = hits.mean(), stats.norm.ppf(1 - ALPHA / 2)
+    share, z = hits.mean(), special.ndtri(1 - ALPHA / 2)
     if groups is not None:
         sample = _stratified_sample(hits[None].astype(float), np.zeros(len(hits), int), groups)
         variance = sample.columns.var(ddof=1) / sample.images
         fewer = share * (1 - share) / variance if variance else len(set(groups))
         count = min(fewer, count)
-        z = stats.t.ppf(1 - ALPHA / 2, max(sample.freedom, 4))
+        z = special.stdtrit(max(sample.freedom, 4), 1 - ALPHA / 2)
     reach = z * np.sqrt(count * share * (1 - share) + z**2 / 4)
     low, high = ((count * share + z**2 / 2 + side * reach) / (count + z**2) for side in (-1, 1))
     return max(0, low), min(1, high)
@@ -174,8 +174,8 @@ def difference(a: Sample, b: Sample) -> Interval:
     freedom = variance**2 / spread if spread else len(a.columns) - 1
     freedom = min(freedom, a.freedom, b.freedom)
     estimate, error = a.mean - b.mean, float(np.sqrt(variance))
-    reach = float(stats.t.ppf(1 - ALPHA / 2, freedom)) * error
-    p_value = 2 * stats.t.sf(abs(estimate) / error, freedom) if error else estimate == 0
+    reach = float(special.stdtrit(freedom, 1 - ALPHA / 2)) * error
+    p_value = 2 * special.stdtr(freedom, -abs(estimate) / error) if error else estimate == 0
     covers_seeds = all(freedom for _, freedom in terms)
     return Interval(estimate, estimate - reach, estimate + reach, float(p_value), covers_seeds)
 
@@ -221,5 +221,5 @@ def seeds_needed(a: Sample, b: Sample, alpha: float = ALPHA) -> int | None:
     variance = va + vb + _image_variance(a, b)
     freedom = np.minimum(variance**2 * (seeds - 1) / (va**2 + vb**2), min(a.freedom, 1e6))
     shift = abs(a.mean - b.mean) / np.sqrt(variance)
-    enough = stats.nct.sf(stats.t.ppf(1 - alpha / 2, freedom), freedom, shift) >= POWER
+    enough = special.nctdtr(freedom, -shift, special.stdtrit(freedom, alpha / 2)) >= POWER
     return int(seeds[enough][0]) if enough.any() else None

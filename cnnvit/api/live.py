@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 MOST_IMAGES, COLUMNS = 64, 8
 TERMINAL_SECONDS = 15
 REDRAW_SECONDS = 3  # a drawing takes a fifth of a second from the training
+UNWATCHED_SECONDS = 30  # papermill saves a notebook no more often
 
 
 def _in_place() -> Callable[[Any], None]:
@@ -71,7 +72,9 @@ class _Curves:
             self._draw()
 
     def __enter__(self) -> Self:
-        self.pause = REDRAW_SECONDS  # the block's end draws what was skipped
+        # The block's end draws what was skipped. Only a person's Jupyter offers to take input.
+        asked = getattr(get_ipython(), "parent_header", {}).get("content", {})
+        self.pause = REDRAW_SECONDS if asked.get("allow_stdin", True) else UNWATCHED_SECONDS
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pooch
 
 from cnnvit import places
 from cnnvit.data.decoding import Contents, decode_source
@@ -102,7 +101,8 @@ def name_of(path: Path, contents: Contents) -> DataName:
     stem = named.removesuffix(".tar.gz").removesuffix(".zip") or "images"
     own = name_data(stem, contents.digest, len(contents.classes))
     for name, (url, md5) in ARCHIVES.items():
-        if path.name == Path(url).name and path.is_file() and pooch.file_hash(path, "md5") == md5:
+        is_named = path.name == Path(url).name and path.is_file()
+        if is_named and download.file_hash(path, "md5") == md5:
             own = own.model_copy(update={"name": name})
     if download.is_hub_cifar10(path):
         own = own.model_copy(update={"name": "cifar10"})

@@ -14,7 +14,6 @@ import pandas as pd
 from joblib import Parallel, cpu_count, delayed
 from tqdm import tqdm
 
-from cnnvit.data import kin
 from cnnvit.data.pixels import UNREADABLE, resize
 from cnnvit.data.sources.source import UNSPLIT, Part, Source
 from cnnvit.data.split import pixel_hash
@@ -50,6 +49,8 @@ class _Row(NamedTuple):
 
 
 def decode_source(source: Source, size: int, folder: Path) -> Contents:
+    from cnnvit.data import kin  # with much of SciPy, which no reader of the cache should wait for
+
     _check_labels(source)
     whole, parts = hashlib.sha256(), {}
     broken: dict[str, str] = {}
@@ -103,11 +104,13 @@ def _spanning(names: list[str], families: Array, kinds: Array) -> list[list[str]
 
 def _shrink(size: int, load: Callable[[], Array]) -> tuple[bytes, Array, Any] | str:
     """The hash, the pixels at the study's size and a sketch; or why there are none."""
+    from cnnvit.data.kin import sketch
+
     try:
         pixels = load()
     except (*UNREADABLE, zipfile.BadZipFile, zlib.error) as error:
         return str(error)
-    return pixel_hash(pixels), resize(pixels, size), kin.sketch(pixels)
+    return pixel_hash(pixels), resize(pixels, size), sketch(pixels)
 
 
 def _decode_part(

@@ -16,6 +16,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
+from cnnvit.data.split import FEW
 from cnnvit.metrics import Array
 
 SIDE, BANDS = 12, 16  # a thumbnail's pixels, and the frequencies of the edges, along each side
@@ -26,7 +27,6 @@ ALIKE = 0.975  # how well the thumbnails of look-alikes correlate
 REACH = np.sqrt(2 * (1 - ALIKE))  # the same, as a distance
 COPY = 0.95  # how well both the thumbnails and the edges of copies do
 STRICTER = (0.98, 0.99, 0.995, 0.999)
-FEW = 16  # a family of no more images is never taken apart
 CROWD, CHAIN = 1 / 3, 1 / 20  # the most of a class that any family holds, and one that drifts
 NEIGHBOURS = 8
 LEAST_CONTRAST = 1.0  # grey levels; a blank image has no pattern to match

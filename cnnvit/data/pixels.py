@@ -1,4 +1,7 @@
-"""An image file -> pixels -> a model's input. Training and every export share this code."""
+"""An image file -> pixels -> a model's input. Training and every export share this code.
+
+NumPy is imported where it is used, so that `predict` can decode a photo while it loads.
+"""
 
 import re
 import struct
@@ -7,13 +10,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
-Array = NDArray[Any]
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Array: TypeAlias = "NDArray[Any]"
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
@@ -38,10 +42,13 @@ UNREADABLE = (
     Image.DecompressionBombError,
 )
 warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # of odd EXIF, in no named file
+Image.preinit()
 
 
 def decode(file: IO[bytes] | Path, reading: int = READING) -> Array:
     """(height, width, 3) uint8."""
+    import numpy as np
+
     return np.asarray(picture(file, reading))
 
 
@@ -49,10 +56,8 @@ def picture(file: IO[bytes] | Path, reading: int = READING) -> Image.Image:
     """In RGB, as it looks. Pillow refuses an image of over 178 megapixels."""
     data = file.read_bytes() if isinstance(file, Path) else file.read()
     image, orientation = _open(data)
-    if image.mode[0] == "I" and reading == 1:
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif image.mode[0] in "IF":  # deep grey, which Pillow would clip to white
-        image = _eight_bits(image, data[:1000])
+    if image.mode[0] in "IF":  # deep grey, which Pillow would clip to white
+        image = _eight_bits(image, data[:1000], reading)
     if image.has_transparency_data and reading > 1:
         image = _flattened(image.convert("RGBA"))
     if orientation in UPRIGHT:
@@ -94,14 +99,20 @@ def _orientation(exif: bytes) -> int | None:
 
 def _flattened(image: Image.Image) -> Image.Image:
     """On white, as on a page; or on black, if next to nothing of it would show on white."""
+    import numpy as np
+
     white, black = (Image.new("RGB", image.size, ground) for ground in ("white", "black"))
     for ground in (white, black):
         ground.paste(image, mask=image)
     return black if 100 * (np.array(white) < 224).sum() < (np.array(black) > 31).sum() else white
 
 
-def _eight_bits(image: Image.Image, head: bytes) -> Image.Image:
+def _eight_bits(image: Image.Image, head: bytes, reading: int) -> Image.Image:
     """Scales by the depth, never by the image's own range, so that dark images stay dark."""
+    import numpy as np
+
+    if image.mode[0] == "I" and reading == 1:
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     tags, values = getattr(image, "tag_v2", {}), np.nan_to_num(np.array(image), posinf=0, neginf=0)
     stored = *tags.get(BITS, ()), *tags.get(SIGNED, [1])
     values = values.view(np.uint32) if stored == (32, 1) else values  # Pillow gives it a sign
@@ -127,16 +138,21 @@ def _eight_bits(image: Image.Image, head: bytes) -> Image.Image:
     return scaled
 
 
-def resize(pixels: Array | Image.Image, size: int) -> Array:
+def resize(pixels: "Array | Image.Image", size: int) -> Array:
     """Bicubic, straight to size x size."""
-    if isinstance(pixels, np.ndarray) and pixels.shape[:2] == (size, size):
+    if not isinstance(pixels, Image.Image) and pixels.shape[:2] == (size, size):
         return pixels
     image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
-    return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC))
+    image = image.resize((size, size), Image.Resampling.BICUBIC)
+    import numpy as np
+
+    return np.asarray(image)
 
 
 def normalised(images: Array, mean: Sequence[float], std: Sequence[float]) -> Array:
     """(batch, size, size, 3) uint8 -> a model's input."""
+    import numpy as np
+
     pixels = (images.astype("f") / 255 - np.array(mean, "f")) / np.array(std, "f")
     return np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
 

@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.sparse import coo_array
 
-from cnnvit.data.kin import FEW
 from cnnvit.metrics import Array
+
+FEW = 16  # a family of no more images is never taken apart, nor too big to hold out
 
 
 def pixel_hash(pixels: Array) -> bytes:
@@ -59,6 +59,8 @@ def divide_groups(
 
     From the rarest class on, each group goes to the side that lacks most of that class.
     """
+    from scipy.sparse import coo_array
+
     _, first, group = np.unique(groups, return_index=True, return_inverse=True)
     counts = coo_array((np.ones(len(labels)), (group, labels))).tocsr()
     order = np.argsort(_keys([hashes[image] for image in first], seed), kind="stable")

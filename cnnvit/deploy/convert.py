@@ -1,5 +1,6 @@
 """A PyTorch model -> an ONNX file that gives the same logits -> its int8 forms."""
 
+import copy
 import io
 import logging
 import tempfile
@@ -22,6 +23,7 @@ METHODS = ("static", "dynamic")
 TOLERANCE = 1e-3  # of the largest logit; a faithful file is within about 1e-6
 TRACED_BATCH = 2
 CALIBRATION_BATCH = 8
+Traces = dict[str, torch.onnx.ONNXProgram]
 
 
 class Unconvertible(Exception):
@@ -53,23 +55,37 @@ def _converting() -> Iterator[None]:
         logging.disable(before)
 
 
-def to_onnx(model: nn.Module, inputs: Array) -> bytes:
+def _trace(model: nn.Module, inputs: Array) -> torch.onnx.ONNXProgram:
+    program = torch.onnx.export(
+        model,
+        (torch.from_numpy(inputs[:TRACED_BATCH]),),
+        input_names=["images"],
+        output_names=["logits"],
+        dynamic_shapes=({0: torch.export.Dim("batch")},),
+        dynamo=True,
+        verbose=False,
+        optimize=False,  # that would fold the weights into each other
+    )
+    assert program is not None
+    return program
+
+
+def to_onnx(model: nn.Module, inputs: Array, traces: Traces | None = None, key: str = "") -> bytes:
     """For any batch size. `model` is on the CPU, in evaluation mode.
 
+    Tracing takes seconds, so `traces` keeps the last one for more weights under the same `key`.
     The file is checked on `inputs`, real images: on noise, a network may leave whole layers idle.
     """
-    traced, checked = inputs[:TRACED_BATCH], (inputs[:1], inputs)
+    checked, traces = (inputs[:1], inputs), {} if traces is None else traces
+    weights = {**dict(model.named_buffers()), **model.state_dict()}
     with _converting():
-        program = torch.onnx.export(
-            model,
-            (torch.from_numpy(traced),),
-            input_names=["images"],
-            output_names=["logits"],
-            dynamic_shapes=({0: torch.export.Dim("batch")},),
-            dynamo=True,
-            verbose=False,
-        )
-        assert program is not None
+        if key not in traces or traces[key].model.graph.initializers.keys() - weights.keys():
+            traces.clear()
+            traces[key] = _trace(model, inputs)
+        program = copy.copy(traces[key])
+        program.model = program.model.clone()
+        program.apply_weights(weights)
+        program.optimize()
         proto = program.model_proto
         for part in (proto.graph, *proto.graph.node, *proto.graph.value_info):
             part.ClearField("metadata_props")  # stack traces, with this machine's paths

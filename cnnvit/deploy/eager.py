@@ -1,6 +1,7 @@
 """PyTorch as a runtime to time. As a script, it prints the peak memory of one prediction."""
 
 import json
+import os
 import subprocess
 import sys
 from functools import cache
@@ -58,12 +59,7 @@ def memory_mib(job: Job, machine: Machine) -> float | None:
     entry, size = job.study.models[job.arch], job.spec.recipe.image_size
     model = [entry.model, job.dataset.classes, size, entry.args, entry.weights]
     task = [model, str(machine.device), job.study.evaluation.timing.threads]
-    return _measured(json.dumps(task))
-
-
-@cache  # the seed makes no difference, and importing torch takes seconds
-def _measured(task: str) -> float | None:
-    told = subprocess.check_output([sys.executable, "-m", __name__, task])
+    told = subprocess.check_output([sys.executable, "-m", __name__, json.dumps(task)])
     return json.loads(told.splitlines()[-1])
 
 
@@ -72,4 +68,5 @@ if __name__ == "__main__":
     torch.set_num_threads(threads)
     here, side = Machine(torch.device(device), "fp32"), arguments[2]
     eager(build_unloaded(*arguments).to(device).eval(), here)(np.zeros((1, 3, side, side), "f"))
-    print(json.dumps(here.peak_memory_mib() if "cuda" in device else own_peak_mib()))
+    print(json.dumps(here.peak_memory_mib() if "cuda" in device else own_peak_mib()), flush=True)
+    os._exit(0)  # PyTorch takes half a second to tidy up

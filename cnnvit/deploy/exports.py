@@ -1,7 +1,7 @@
 """Makes each run's ONNX files, and scores each file itself."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -12,14 +12,14 @@ from cnnvit import stopwatch
 from cnnvit.data.dataset import Dataset, is_cached, open_dataset
 from cnnvit.data.pixels import normalised, resize
 from cnnvit.deploy import script
-from cnnvit.deploy.convert import METHODS, Unconvertible, to_int8, to_onnx
+from cnnvit.deploy.convert import METHODS, Traces, Unconvertible, to_int8, to_onnx
 from cnnvit.evaluation.scorer import Scorer, load_model, open_own_split
 from cnnvit.evaluation.stages import evaluate
 from cnnvit.lock import locked
 from cnnvit.metrics import Array, spread
 from cnnvit.records.files import write_atomic
 from cnnvit.records.formats import ExportRecord, Trial
-from cnnvit.records.run import LOCK, WEIGHTS, Run
+from cnnvit.records.run import EXPORT_LOCK, LOCK, WEIGHTS, Run
 from cnnvit.study.identity import Job
 from cnnvit.study.recipe import Recipe
 from cnnvit.study.stages import Stage, export_stages
@@ -51,8 +51,9 @@ def export_runs(runs: list[tuple[Job, Run]]) -> Iterator[str]:
 
     Without the data, it makes only the fp32 files.
     """
+    traces: Traces = {}
     for done, (job, run) in enumerate(runs, 1):
-        _make_files(job, run)
+        _make_files(job, run, traces)
         yield f"{done} of {len(runs)} runs exported"
     for dataset, study in {job.dataset: job.study for job, _ in runs}.items():
         for runtime in study.evaluation.exports:
@@ -63,13 +64,16 @@ def export_runs(runs: list[tuple[Job, Run]]) -> Iterator[str]:
                     yield f"{dataset.name}: {done} of {len(stages)} evaluations in {runtime}"
 
 
-def _make_files(job: Job, run: Run) -> None:
+def _make_files(job: Job, run: Run, traces: Traces) -> None:
     asked, recipe = job.study.evaluation.exports, job.spec.recipe
     has_data = is_cached(job.dataset.digest, recipe)
-    with locked(run / LOCK, f"Another process is working on {job.title}."):
+    with locked(run / EXPORT_LOCK, f"Another process is exporting {job.title}."):
         if run.lacks_file("onnx"):
+            # A user's model may hold what its seed drew outside its weights.
+            key = job.spec.id if job.spec.source else job.with_seed(0).spec.id
             try:
-                _store(run, "onnx", to_onnx(load_model(job, run), real_inputs(job, run.recipe())))
+                model, inputs = load_model(job, run), real_inputs(job, run.recipe())
+                _store(run, "onnx", to_onnx(model, inputs, traces, key))
             except Unconvertible as error:
                 _store(run, "onnx", None, failure=f"it cannot be exported to ONNX ({error})")
         if "int8" in asked and has_data and run.lacks_file("int8"):
@@ -107,16 +111,17 @@ def _store(
     method: str | None = None,
     trials: tuple[Trial, ...] = (),
 ) -> None:
-    record = ExportRecord(
-        runtime=runtime,
-        weights=run.completion().checksums[WEIGHTS],
-        checksum=write_atomic(run.export_file(runtime), content) if content else None,
-        file_bytes=len(content or b""),
-        failure=failure,
-        method=method,
-        trials=trials,
-    )
-    run.write_export(record)
+    with locked(run / LOCK, f"Another process is working on {run.folder}."):
+        record = ExportRecord(
+            runtime=runtime,
+            weights=run.completion().checksums[WEIGHTS],
+            checksum=write_atomic(run.export_file(runtime), content) if content else None,
+            file_bytes=len(content or b""),
+            failure=failure,
+            method=method,
+            trials=trials,
+        )
+        run.write_export(record)
 
 
 def choose(trials: tuple[Trial, ...]) -> Trial | None:
@@ -148,7 +153,8 @@ def _try(job: Job, run: Run, dataset: Dataset, files: dict[str, bytes]) -> Itera
     table, _ = run.read_stage(Stage(kind="clean"), run.completion().checksums[WEIGHTS])
     plain = table.query("variant == 'base' and split == 'validation'")["rank"] == 1
     validation, settings = dataset.splits["validation"], job.study.evaluation
-    openers = [partial(script.open_model, f, settings.timing.threads) for f in files.values()]
+    threads = settings.timing.threads
+    openers = [cache(partial(script.open_model, f, threads, spin=False)) for f in files.values()]
     timings = stopwatch.take_turns(openers, validation.size, warmups=3, repeats=25)
     for (method, content), timing in zip(files.items(), timings, strict=True):
         scorer = Scorer(job, run.recipe(), Exported(content), CPU)

@@ -28,6 +28,10 @@ class Entrant:
     runtime: str
     open: Callable[[], stopwatch.Model]
 
+    @property
+    def method(self) -> str | None:
+        return export.method if (export := self.run.export(self.runtime)) else None
+
 
 def _entrants(runs: list[tuple[Job, Run]], machine: Machine) -> Iterator[Entrant]:
     for job, run in runs:
@@ -56,11 +60,12 @@ def _memories_mib(entrants: list[Entrant], machine: Machine) -> list[float | Non
         file, study = entrant.run.export_file(entrant.runtime), entrant.job.study
         return script.memory_mib(file, study.recipe.image_size, study.evaluation.timing.threads)
 
+    # The seed makes no difference, and PyTorch's are the slow ones.
+    kinds = [(e.job.with_seed(0).spec.id, e.runtime, e.method) for e in entrants]
+    each = dict(sorted(zip(kinds, entrants, strict=True), key=lambda pair: pair[0][1]))
     together = Parallel(min(4, provenance.cores()), prefer="threads")
-    # PyTorch's are the slow ones, and are remembered for a model's other seeds.
-    first = {entrant.job.arch: entrant for entrant in entrants if entrant.runtime == "eager"}
-    together(map(delayed(measure), first.values()))
-    return list(together(map(delayed(measure), entrants)))
+    peaks = dict(zip(each, together(map(delayed(measure), each.values())), strict=True))
+    return [peaks[kind] for kind in kinds]
 
 
 def _others_cpu_seconds() -> float:

@@ -5,14 +5,13 @@ It needs only: pip install onnxruntime numpy pillow   (and for HEIC photos, pill
 
 # This file is an export's predict.py. There, each of cnnvit's modules that it imports is written
 # out in full, so an export needs no cnnvit and cannot drift from how it was trained and timed.
+# Other imports wait until they are needed, since they take longer than labelling one photo.
 
-import argparse
 import hashlib
 import json
 import os
 import platform
 import re
-import subprocess
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -23,8 +22,6 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from cnnvit.data.pixels import SUFFIXES, UNREADABLE, is_litter, normalised, picture, resize
 from cnnvit.stopwatch import TURNS, Model, own_peak_mib, take_turns
@@ -80,10 +77,14 @@ def _pixels(path: Path, steps: dict[str, Any]) -> Any:
 
 def predict(folder: Path, paths: Sequence[Path], as_json: bool) -> int:
     """Prints the labels, and returns the exit status: 1 if a file could not be read."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin
+    sys.setswitchinterval(1e-4)  # a decoder asks for the interpreter after every 64 KiB
     about, rows, status = read_export(folder), [], 0
     steps, readers = about["preprocessing"], ThreadPoolExecutor(READERS)
     begun = ((path, readers.submit(_pixels, path, steps)) for path in _images(paths))
     ahead = deque(islice(begun, 4 * READERS))
+    import numpy as np  # only now, while the first images are decoded
+
     model = open_model(folder / MODEL, spin=False)
     width = max(map(len, ["label", *about["classes"]]))
     if not as_json:
@@ -112,6 +113,8 @@ def predict(folder: Path, paths: Sequence[Path], as_json: bool) -> int:
 
 def memory_mib(file: Path, size: int, threads: int) -> float | None:
     """The peak of a new process that opens the model and labels one image."""
+    import subprocess
+
     words = [sys.executable, "-P", __file__, "--memory", str(file), str(size), str(threads)]
     return json.loads(subprocess.check_output(words))
 
@@ -125,6 +128,7 @@ def _machine_name() -> str:
 
 
 def time_exports(folder: Path, name: str | None) -> dict[str, Any]:
+    import numpy as np
     import onnxruntime
 
     folders = sorted(file.parent for file in folder.glob(f"*/{ABOUT}")) or [folder]
@@ -149,6 +153,8 @@ def time_exports(folder: Path, name: str | None) -> dict[str, Any]:
 
 
 def main() -> int:
+    import argparse
+
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("images", nargs="*", type=Path, help="files, or folders of them")
     parser.add_argument("--json", action="store_true", help="print the labels as JSON")
@@ -157,6 +163,8 @@ def main() -> int:
     parser.add_argument("--memory", nargs=3, help=argparse.SUPPRESS)
     options, folder = parser.parse_args(), Path(__file__).resolve().parent
     if options.memory:
+        import numpy as np
+
         file, size, threads = options.memory
         open_model(Path(file), int(threads))(np.zeros((1, 3, int(size), int(size)), "f"))
         print(json.dumps(own_peak_mib()))

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from cnnvit.errors import Refusal, nearest
-from cnnvit.models.hub import in_reach
 from cnnvit.study.recipe import Normalisation
 
 # Weights that came in through these would be missing from the run's record.
@@ -75,6 +74,8 @@ def published_weights(library: str, name: str, tag: str, size: int) -> dict[str,
         )
     try:
         if library == "timm":
+            from cnnvit.models.hub import in_reach  # the Hub's client is slow to import
+
             in_reach()
         tensors = load().state_dict()
     except Exception as error:  # each library, and each version of its HTTP client, has its own

@@ -1,5 +1,6 @@
 """Executes one notebook with papermill, in a process of its own that leaves no kernel behind."""
 
+import gc
 import json
 import os
 import shutil
@@ -27,11 +28,7 @@ KERNEL_OPTIONS = [
     "--IPKernelApp.kernel_class=ipykernel.ipkernel.IPythonKernel",
     "--IPKernelApp.reraise_ipython_extension_failures=False",
 ]
-# What is worth importing once for all the notebooks of a kind.
-JUPYTER = ("papermill", "ipykernel.kernelapp", "ipykernel.debugger", "threadpoolctl")
-TORCH = (*JUPYTER, "cnnvit.api.studies", "torch._dynamo", "cnnvit.report.figures.curves")
-SCREEN = (*TORCH, "cnnvit.api.screen", "cnnvit.training.linear", "timm")
-REPORT = (*JUPYTER, "cnnvit.report.report", "matplotlib.backends.backend_pdf")
+BRIEFER = ("gallery", "robustness", "select", "essay")  # they yield to aggregate, to end with it
 
 
 @dataclass(frozen=True)
@@ -91,17 +88,19 @@ def _leave_with_driver(driver: int, scratch: str) -> None:
     _leave(scratch, 1)
 
 
-def _be_kernel(connection_file: str, parent: int) -> NoReturn:
+def _be_kernel(connection_file: str, parent: int, trains: bool) -> NoReturn:
     """In a fork. What the libraries would have found out as they loaded, they are told."""
     from ipykernel.kernelapp import IPKernelApp
     from threadpoolctl import threadpool_limits
 
-    if torch := sys.modules.get("torch"):
+    if (torch := sys.modules.get("torch")) and trains:
         warm.count_libraries()
     if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(threads):
         threadpool_limits(int(threads))
         if torch:
             torch.set_num_threads(int(threads))
+    if not trains:
+        gc.set_threshold(50_000)  # drawing and tracing make many small objects
     if pandas := sys.modules.get("pandas"):
         pandas.set_option("display.max_columns", 20)  # its default outside a terminal
     sys.path.append("")  # a kernel finds modules in its working folder
@@ -117,6 +116,9 @@ def _main(source: str, output: str, parameters: str) -> NoReturn:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # whatever the kernel prints belongs in the log
 
+    trains = Path(source).stem == "train"  # people watch that one, and it records its peak memory
+    if Path(source).stem in BRIEFER and os.name == "posix":
+        os.nice(3)
     skip_slow_grammar()
     import papermill
     from jupyter_client.kernelspec import KernelSpecManager
@@ -137,7 +139,7 @@ def _main(source: str, output: str, parameters: str) -> NoReturn:
         if not (child := os.fork()):
             os.close(driver)
             reasons.close()
-            _be_kernel(kernel.connection_file, parent)
+            _be_kernel(kernel.connection_file, parent, trains)
         ended = partial(os.waitid, os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         kernel.provisioner = LocalProvisioner(parent=kernel)
         kernel.provisioner.process = SimpleNamespace(poll=ended)  # type: ignore[assignment]
@@ -150,6 +152,7 @@ def _main(source: str, output: str, parameters: str) -> NoReturn:
                 *paths,
                 json.loads(parameters),
                 progress_bar=False,
+                request_save_on_cell_execute=trains,
                 start_timeout=300,
                 km=kernel,
                 extra_arguments=list(KERNEL_OPTIONS),

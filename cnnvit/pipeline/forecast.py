@@ -11,9 +11,9 @@ from cnnvit.data.dataset import TEST_FRACTION, open_dataset
 from cnnvit.data.pixels import UNREADABLE
 from cnnvit.data.sources.forms import find_source
 from cnnvit.errors import OFFLINE, Refusal, counted, duration
-from cnnvit.models.hub import in_reach, is_fetched
 from cnnvit.pipeline import warm
-from cnnvit.pipeline.execute import SCREEN, executing
+from cnnvit.pipeline.execute import executing
+from cnnvit.pipeline.preloads import SCREEN
 from cnnvit.records.formats import Shelf
 from cnnvit.records.provenance import cores, hardware
 from cnnvit.records.store import Store
@@ -26,6 +26,8 @@ DECODING = 2.5  # times the bare decoding, with the hash, the sketch and the res
 
 def forecast(study: Study, store: Store, source: str) -> str:
     """Bad data is refused first, and so is a shelf of which nothing can be fetched."""
+    from cnnvit.models.hub import in_reach, is_fetched
+
     warm.preload(SCREEN)
     counts, classes, decoding = _count(study, source)
     names = [entry.repository for entry in study.models.values()]

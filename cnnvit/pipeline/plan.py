@@ -14,16 +14,18 @@ from cnnvit.data.dataset import open_dataset
 from cnnvit.data.official import check_official
 from cnnvit.errors import Refusal, counted
 from cnnvit.pipeline import warm
-from cnnvit.pipeline.execute import TORCH
+from cnnvit.pipeline.preloads import TORCH
 from cnnvit.records.provenance import is_trusted
-from cnnvit.records.run import WEIGHTS
+from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.records.store import Store
 from cnnvit.records.verify import restart_notice, verify, without_weights
 from cnnvit.study.datasets import BUILT_IN, NAMES, DataName
 from cnnvit.study.identity import Job
 from cnnvit.study.load import load_study, with_flags
 from cnnvit.study.schema import Study
-from cnnvit.study.stages import all_stages
+from cnnvit.study.stages import Stage, all_stages
+
+LIGHT_MACS = 2e10  # for one pass over the test images
 
 
 def find_datasets(study: Study, data: list[str]) -> dict[DataName, str]:
@@ -93,6 +95,12 @@ class Plan:
 
     def awaits_export(self) -> bool:
         return any(self.store.find(job).awaits_export(self.study) for job in self.jobs)
+
+    def is_light(self) -> bool:
+        """Whether the runs score their images in seconds, and have what an export is held to."""
+        runs = list(map(self.store.find, self.jobs))
+        work = (done.macs * done.data.counts["test"] for done in map(Run.completion, runs))
+        return all(run.has_stage(Stage(kind="clean")) for run in runs) and max(work) < LIGHT_MACS
 
     def check(self) -> None:
         """Whatever would stop the study after hours of training stops it now."""

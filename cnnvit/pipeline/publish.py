@@ -1,26 +1,25 @@
 """`cnnvit report`: executes the report notebooks and gathers what they made in one folder."""
 
-import json
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
-import nbformat
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from cnnvit import places
+from cnnvit.analysis.handover import handing_over
 from cnnvit.analysis.results import timing_table, write_csv
 from cnnvit.errors import Refusal, writing
 from cnnvit.lock import locked
 from cnnvit.pipeline import warm
-from cnnvit.pipeline.execute import REPORT, Execution, executing
+from cnnvit.pipeline.execute import Execution, executing
+from cnnvit.pipeline.preloads import REPORT
 from cnnvit.pipeline.sharing import Slot
 from cnnvit.records.copies import copy_record, holds
 from cnnvit.records.files import write_atomic
-from cnnvit.records.store import Store
+from cnnvit.records.store import Store, open_study
 from cnnvit.records.verify import verify
-from cnnvit.report.page import render_page
-from cnnvit.report.report import load_report
 from cnnvit.study.datasets import DataName, is_other_data
 from cnnvit.study.schema import Study
 
@@ -61,12 +60,7 @@ def write_report(study: Study, store: Store, out: str | None, publish: bool) -> 
                 _publish_records(study, store, target / "records")
         shutil.rmtree(staged, ignore_errors=True)
         names = [name for name in NOTEBOOKS if not (publish and name in UNPUBLISHED)]
-        answer, notebooks = _execute(names, study, store, staged)
-        if essay := notebooks.pop(ESSAY, None):
-            page = render_page(study, [essay], ("report.html", "The full report"))
-            (staged / f"{ESSAY}.html").write_bytes(page.encode())
-        link = (f"{ESSAY}.html", "The short story") if essay else None
-        (staged / "report.html").write_bytes(render_page(study, notebooks.values(), link).encode())
+        answer = _execute(names, study, store, staged)
         left_out = (".log", *(BULKY if publish else ()))
         _deliver(staged, target, left_out, tidy=not out)  # nothing goes from a folder of the user's
     return answer, target / "report.html"
@@ -102,14 +96,12 @@ def _publish_records(study: Study, store: Store, folder: Path) -> None:
             store.publish_binding(study, folder)
 
 
-def _execute(
-    names: list[str], study: Study, store: Store, staged: Path
-) -> tuple[str, dict[str, nbformat.NotebookNode]]:
-    """The answer, and the executed notebooks by name."""
+def _execute(names: list[str], study: Study, store: Store, staged: Path) -> str:
+    """Leaves the whole report in `staged`, and returns the answer."""
     parameters = {"study": str(study.path), "runs": str(store.folder), "out": str(staged)}
-    alone = Slot("cpu", threads=1).environment()  # side by side, more threads would only spin
-    with warm.forking(), ExitStack() as stack:
+    with warm.forking(), handing_over() as (handed, hand_over), ExitStack() as stack:
         warm.preload(REPORT)
+        alone = Slot("cpu", threads=1).environment() | handed  # more threads would only spin
 
         def start(name: str, **changed: str | None) -> Execution:
             output = staged / f"{name}.ipynb"
@@ -118,29 +110,33 @@ def _execute(
         started = {name: start(name) for name in names}
         if study.budget and len(study.models) == 2:  # or there is no such story to tell
             started[ESSAY] = start(ESSAY, out=None)  # its figures are the report's
-        report = load_report(study, store.folder)
-        timings = (timing_table(findings.evidence) for findings in report.findings)
+        with threadpool_limits(1):
+            every = hand_over(*open_study(study.path, store.folder))  # as the notebooks open it
+        # Only now, so that the notebooks do not wait for these imports.
+        from cnnvit.report.page import read_notebook, render_page, to_html
+        from cnnvit.report.report import Report
+
+        report = Report(every)
+        timings = (timing_table(findings.evidence) for findings in every)
         write_csv(report.results, staged / "results.csv")
         write_csv(pd.concat(timings), staged / "timing.csv")
-        for name, execution in list(started.items()):
-            if (reason := execution.failure()) and reason.startswith(NOT_BORNE_OUT):
-                started.pop(name).output.unlink()
-            elif reason:
+
+        def finish(execution: Execution) -> str | None:
+            if not (reason := execution.failure()):
+                return to_html(read_notebook(execution.output, study))
+            if not reason.startswith(NOT_BORNE_OUT):
                 raise Refusal(reason)
-    executed = {name: _without_paths(each.output, study) for name, each in started.items()}
-    return str(report.answer), executed
+            execution.output.unlink()
+            return None
 
-
-def _without_paths(path: Path, study: Study) -> nbformat.NotebookNode:
-    """papermill records this machine's paths and clock, which say nothing about the study."""
-    notebook = nbformat.read(path, as_version=4)
-    notebook.metadata.pop("papermill", None)
-    named = study.name if study.path.parent.name == "params" else study.path.name
-    for cell in notebook.cells:
-        tags = cell.metadata.get("tags")
-        cell.metadata = {"tags": tags} if tags else {}
-        if tags == ["injected-parameters"]:
-            cell.source = f"# Parameters\nstudy = {json.dumps(named, ensure_ascii=False)}"
-            cell.id = "injected"
-    nbformat.write(notebook, path)
-    return notebook
+        answer = str(report.answer)
+        parts = {
+            name: finish(started[name]) for name in reversed(started)
+        }  # the first takes longest
+    if essay := parts.get(ESSAY):
+        page = render_page(study, essay, ("report.html", "The full report"))
+        (staged / f"{ESSAY}.html").write_bytes(page.encode())
+    link = (f"{ESSAY}.html", "The short story") if essay else None
+    body = "\n".join(filter(None, map(parts.get, names)))
+    (staged / "report.html").write_bytes(render_page(study, body, link).encode())
+    return answer

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from subprocess import TimeoutExpired
 from typing import TYPE_CHECKING, Any
@@ -17,11 +18,13 @@ from cnnvit.data.dataset import open_dataset
 from cnnvit.errors import Refusal, calmly
 from cnnvit.lock import locked
 from cnnvit.pipeline import settled, warm
-from cnnvit.pipeline.execute import REPORT, SCREEN, TORCH, Execution, executing
+from cnnvit.pipeline.execute import Execution, executing
 from cnnvit.pipeline.forecast import time_left
 from cnnvit.pipeline.plan import Plan, make_plan
+from cnnvit.pipeline.preloads import REPORT, SCREEN, TORCH
 from cnnvit.pipeline.sharing import Slot, find_devices, memory_advice, share
 from cnnvit.pipeline.status import standings, summary
+from cnnvit.records.provenance import cores
 from cnnvit.records.run import CHECKPOINT, NOTEBOOK, WEIGHTS
 from cnnvit.records.store import Store
 from cnnvit.records.verify import without_weights
@@ -66,6 +69,7 @@ def run_study(
     """
     named = data if isinstance(data, list) else [data] if data else []
     with calmly("What was saved is kept, and the same call resumes."), warm.forking():
+        warm.preload(TORCH)
         plan = make_plan(study, list(map(str, named)), runs, retrain, out, publish)
         run_here(plan, jobs)
     from cnnvit.report.report import load_report
@@ -81,7 +85,6 @@ def run_here(plan: Plan, at_once: int | None) -> None:
             if told := settled.recall(plan):
                 print(f"Nothing has changed since the report was written.\n{told}")
                 return
-            warm.preload(TORCH)
             plan = finals(plan, at_once) if plan.study.screen else train_all(plan, at_once)
             evaluate(plan)
             if plan.study.is_timed:
@@ -92,6 +95,8 @@ def run_here(plan: Plan, at_once: int | None) -> None:
 
 def train_all(plan: Plan, at_once: int | None) -> Plan:
     with checking_models(plan):
+        import_module("cnnvit.report.page")  # for later, while PyTorch loads on another core
+        import_module("cnnvit.report.report")
         devices = find_devices() if plan.to_train() else {}
     if plan.searching:
         train(plan, plan.jobs, share(len(plan.local()), devices, at_once, plan.local()))
@@ -168,8 +173,11 @@ def _parameters(plan: Plan) -> dict[str, Any]:
     return {"study": str(plan.study.path), "runs": str(plan.store.folder)}
 
 
-def _executing(plan: Plan, name: str) -> AbstractContextManager[Execution]:
-    return executing(name, plan.store.study_folder(plan.study) / f"{name}.ipynb", _parameters(plan))
+def _executing(
+    plan: Plan, name: str, environment: dict[str, str] | None = None
+) -> AbstractContextManager[Execution]:
+    output = plan.store.study_folder(plan.study) / f"{name}.ipynb"
+    return executing(name, output, _parameters(plan), environment)
 
 
 @contextmanager
@@ -231,12 +239,17 @@ def train(plan: Plan, jobs: list[Job], slots: list[Slot]) -> None:
 
 
 def evaluate(plan: Plan) -> None:
-    if plan.lacking():
-        print("Evaluating under noise and corruptions")
-        _watch(plan, "evaluate", plan.lacking)
-    if plan.awaits_export():
-        print("Exporting to ONNX")
-        _watch(plan, "export", plan.unscored)
+    """An export's tracing takes one core. Where scoring is brief, that goes on meanwhile."""
+    together = plan.lacking() and plan.awaits_export() and plan.is_light()
+    half = Slot("cpu", cores() // 2).environment() if together and cores() > 1 else None
+    with ExitStack() as stack:
+        export = half and stack.enter_context(_executing(plan, "export", half))
+        if plan.lacking():
+            print("Evaluating under noise and corruptions")
+            _watch(stack.enter_context(_executing(plan, "evaluate", half)), plan.lacking)
+        if export or plan.awaits_export():
+            print("Exporting to ONNX")
+            _watch(export or stack.enter_context(_executing(plan, "export")), plan.unscored)
 
 
 def time_models(plan: Plan) -> None:
@@ -259,9 +272,9 @@ def report(study: Study, store: Store, out: str | None, publish: bool) -> str:
     return told
 
 
-def _watch(plan: Plan, notebook: str, left: Callable[[], int]) -> None:
+def _watch(execution: Execution, left: Callable[[], int]) -> None:
     total = left()
-    with _executing(plan, notebook) as execution, _progress() as show:
+    with _progress() as show:
         while execution.process.poll() is None:
             with suppress(TimeoutExpired):
                 execution.process.wait(WATCH_SECONDS)

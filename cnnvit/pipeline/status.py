@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from heapq import heapreplace
 from typing import Any
 
-from tabulate import tabulate
-
 from cnnvit.errors import Refusal, clock, counted
 from cnnvit.pipeline import queue
 from cnnvit.records.formats import Attempt, Progress
@@ -136,6 +134,8 @@ def print_status(
 
 
 def _table(rows: list[Standing]) -> str:
+    from tabulate import tabulate
+
     cells = [("run", "id", "state", "done", "left")]
     for row in rows:
         left = clock(row.seconds_left) + "?" * row.borrowed if row.seconds_left else ""

@@ -20,7 +20,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -57,7 +56,7 @@ def forking() -> Iterator[None]:
 
 
 def preload(modules: Sequence[str]) -> None:
-    """Returns at once. Every later fork has these, unless they cannot be imported."""
+    """Returns at once. Every later fork has these modules, and has made each `module:call`."""
     if address := _address.get():
         with suppress(OSError), socket.socket(socket.AF_UNIX) as server:
             server.connect(address)
@@ -78,15 +77,17 @@ def count_libraries() -> None:
     """
     import ctypes
 
+    import numpy as np
+
     size = os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError), Path(f"/proc/{os.environ[SERVER]}/pagemap").open("rb", 0) as server:
         for line in Path("/proc/self/maps").read_bytes().splitlines():
             if b".so" in line and (fields := line.split())[1].startswith(b"r"):
                 start, end = (int(address, 16) // size for address in fields[0].split(b"-"))
                 entries = os.pread(server.fileno(), 8 * (end - start), 8 * start)
-                for page, entry in enumerate(memoryview(entries).cast("Q"), start):
-                    if entry >> 63:  # it is in memory
-                        ctypes.string_at(page * size, 1)
+                # An entry's top bit says that the page is in memory.
+                pages: Any = (ctypes.c_char * size * (end - start)).from_address(start * size)
+                np.frombuffer(pages, np.uint8)[::size][np.frombuffer(entries, np.int64) < 0]
 
 
 def _stand_in(address: str, *words: str) -> NoReturn:
@@ -105,6 +106,8 @@ def _source() -> dict[Path, int]:
 
 def _serve(listener: socket.socket) -> tuple[socket.socket, list[int], Any]:
     """Returns only in a fork, with what was asked of it. Once it ends, starts are plain."""
+    from pkgutil import resolve_name
+
     from cnnvit.pipeline import skip_slow_grammar
 
     skip_slow_grammar()
@@ -120,9 +123,11 @@ def _serve(listener: socket.socket) -> tuple[socket.socket, list[int], Any]:
         with client, client.makefile("rb") as lines:
             streams, asked = socket.recv_fds(client, 1, 3)[1], json.loads(lines.readline())
             if not streams:
-                for module in asked:
+                for name in asked:
                     with suppress(Exception):  # whoever needs it will say why
-                        import_module(module)
+                        found = resolve_name(name if ":" in name else f"{name}:")
+                        if callable(found):
+                            found()
                 continue
             # No fork can use a GPU that was started here, and a run records the source on disk.
             opened = {os.path.realpath(file) for file in Path("/proc/self/fd").iterdir()}

@@ -47,7 +47,7 @@ def copy_record(run: Run, to: Path, weights: bool) -> None:
 def copy_as(run: Run, to: Path, spec: RunSpec) -> None:
     """Copies a finished run, with its exported files, under the id of a spec that it also meets."""
     with tempfile.TemporaryDirectory(dir=to.parent, prefix=".") as scratch:
-        left_out = shutil.ignore_patterns(Path(CHECKPOINT).name, f"{Path(LOCK).name}*")
+        left_out = shutil.ignore_patterns(Path(CHECKPOINT).name, "lock*", "*.lock*")
         copy = Run(shutil.copytree(run.folder, Path(scratch, "new"), ignore=left_out))
         done = run.completion()
         checksums = done.checksums | {SPEC: write_sealed(copy / SPEC, spec)}

@@ -30,7 +30,7 @@ from cnnvit.study.stages import Stage, export_stages
 
 SPEC, HISTORY, WEIGHTS, COMPLETE = "spec.json", "history.csv", "best.safetensors", "complete.json"
 CHECKPOINT, ATTEMPTS, PROGRESS = "local/checkpoint.pt", "local/attempts.json", "local/progress.json"
-LOCK, NOTEBOOK = "local/lock", "local/train.ipynb"
+LOCK, EXPORT_LOCK, NOTEBOOK = "local/lock", "local/export.lock", "local/train.ipynb"
 KEYS = ["variant", "split", "condition"]
 Key = tuple[str, str, str]  # their values
 # Significant bits of each per-image score. The rest would double a record's size.

@@ -61,7 +61,9 @@ class Store:
         if run.folder.is_relative_to(self.folder):
             return run
         copy = self.folder / COPIES / run.folder.name
-        copy_record(run, copy, weights=True)
+        with locked(self.folder / f"{COPIES}.lock"):  # two notebooks may ask at once
+            if not copy.is_dir():
+                copy_record(run, copy, weights=True)
         return Run(copy)
 
     def others(self) -> list[Run]:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Literal
 
 import pandas as pd
-from IPython.display import display
 from pandas.api.types import is_float_dtype
 
 from cnnvit.analysis.results import write_csv
@@ -80,19 +79,24 @@ class Table:
             columns=None
         )
 
-    @property
+    @cached_property
     def _sides(self) -> list[str]:
         numbers = self.data.select_dtypes("number")
         return ["right" if column in numbers else "left" for column in self.data]
 
-    def _written(self, escaped: Callable[[str], str]) -> pd.DataFrame:
+    @cached_property
+    def _cells(self) -> pd.DataFrame:
         def write(column: pd.Series) -> pd.Series:
             spec = (FORMATS | self.formats).get(column.name, self.floats * is_float_dtype(column))
             number = lambda value: format(value, spec).replace("-", "−")  # noqa: E731
             return column.astype(object).map(number if spec else str, na_action="ignore")
 
         cells = self.data.iloc[: self.most_rows].apply(write).astype(object).fillna("–")
-        return cells.map(escaped).rename(columns=escaped)
+        return cells.replace({"Holm p": {"0": "<1e-300"}})  # too small for a float
+
+    def _written(self, escaped: Callable[[str], str]) -> pd.DataFrame:
+        cells = [list(map(escaped, row)) for row in self._cells.to_numpy()]
+        return pd.DataFrame(cells, columns=list(map(escaped, self._cells)), dtype=object)
 
     def __repr__(self) -> str:
         """In Markdown."""
@@ -177,6 +181,8 @@ class Section:
 
     def _ipython_display_(self) -> None:
         """What is printed here is for the notebook's reader, and stays off the page."""
+        from IPython.display import display
+
         for block in self.blocks:
             if isinstance(block, Prose):
                 display(block)

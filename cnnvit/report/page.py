@@ -1,13 +1,16 @@
 """Executed notebooks -> one self-contained page, with contents and without code."""
 
 import io
+import json
 import re
 from base64 import b64decode, b64encode
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from html import escape
 from importlib.resources import files
 from itertools import takewhile
+from pathlib import Path
 
+import nbformat
 from jinja2 import Environment
 from markdown_it import MarkdownIt
 from nbformat import NotebookNode
@@ -18,9 +21,26 @@ from cnnvit.study.schema import Study
 HIDDEN_TAG, SECTION = "not-in-report", "report.section("
 
 
-def render_page(
-    study: Study, notebooks: Iterable[NotebookNode], link: tuple[str, str] | None = None
-) -> str:
+def read_notebook(path: Path, study: Study) -> NotebookNode:
+    """It is saved again without this machine's paths and clock, which papermill records."""
+    notebook = nbformat.read(path, as_version=4)
+    notebook.metadata.pop("papermill", None)
+    named = study.name if study.path.parent.name == "params" else study.path.name
+    for cell in notebook.cells:
+        tags = cell.metadata.get("tags")
+        cell.metadata = {"tags": tags} if tags else {}
+        if tags == ["injected-parameters"]:
+            cell.source = f"# Parameters\nstudy = {json.dumps(named, ensure_ascii=False)}"
+            cell.id = "injected"
+    nbformat.write(notebook, path)
+    return notebook
+
+
+def to_html(notebook: NotebookNode) -> str:
+    return "\n".join(_parts(notebook))
+
+
+def render_page(study: Study, body: str, link: tuple[str, str] | None = None) -> str:
     """`link` is another page's file, and what to call it."""
     contents: dict[str, str] = {}
 
@@ -29,7 +49,6 @@ def render_page(
         contents[anchor] = heading[1]
         return f'<h2 id="{anchor}">{heading[1]}</h2>'
 
-    body = "\n".join(part for notebook in notebooks for part in _parts(notebook))
     body = re.sub(r"<h2>(.*?)</h2>", anchored, body)
     template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     page = Environment(autoescape=True).from_string(template)

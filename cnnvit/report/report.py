@@ -10,8 +10,8 @@ import pandas as pd
 from pydantic import ValidationError
 
 from cnnvit import places
-from cnnvit.analysis.collect import collect
 from cnnvit.analysis.findings import Findings
+from cnnvit.analysis.handover import read_findings
 from cnnvit.analysis.robustness import by_class
 from cnnvit.errors import Refusal, nearest
 from cnnvit.records.store import open_study
@@ -120,8 +120,8 @@ def load_report(
     >>> report.choice
     'cnn'
     """
-    evidence = collect(*open_study(study, runs))
-    report = Report(list(map(Findings, evidence)), places.in_project(out) if out else None)
+    findings = read_findings(*open_study(study, runs))
+    report = Report(findings, places.in_project(out) if out else None)
     return report if dataset is None else report.on(dataset)
 
 

@@ -32,6 +32,7 @@ def theme() -> AbstractContextManager[Any]:
         "font.sans-serif": ["DejaVu Sans"],  # matplotlib ships it, so layouts match everywhere
         "font.size": 9,
         "axes.titlesize": 9.5,
+        "axes.titley": 1,  # or each drawing would search for a place above the ticks
         "axes.labelsize": 9,
         "xtick.labelsize": 8,
         "ytick.labelsize": 8,
@@ -71,13 +72,14 @@ class Figure(matplotlib.figure.Figure):
                 engine.execute(self)
             self._layout_engine = None
             try:
-                self.savefig(drawn, format="png", dpi=dpi, pil_kwargs={"compress_level": 0})
+                self.savefig(drawn, format="rgba", dpi=dpi)
+                width, height = self.canvas.get_width_height(physical=True)
             finally:
                 self._layout_engine, self.dpi = engine, own_dpi
-        picture = Image.open(drawn).convert("RGB")
+        picture = Image.frombytes("RGBA", (width, height), drawn.getvalue()).convert("RGB")
         if not any(axis.images for axis in self.axes):
             picture = picture.quantize(256, Image.Quantize.FASTOCTREE)
-        picture.save(small, format="png", optimize=picture.mode == "P")
+        picture.save(small, format="png", compress_level=8 if picture.mode == "P" else 6)
         return small.getvalue()
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:

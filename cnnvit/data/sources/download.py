@@ -1,12 +1,11 @@
 """Fetches data sets. CIFAR comes from the Hugging Face Hub, or else from its authors."""
 
+import hashlib
 import os
 import sys
 import time
 from pathlib import Path
 
-import pooch
-import requests
 from tqdm import tqdm
 
 from cnnvit.errors import Refusal
@@ -37,6 +36,8 @@ def mirrors() -> list[dict[str, str | None]]:
 
 def _resuming(url: str, output: str, _: object) -> None:
     """After a break it asks for the rest. A host that has sent nothing gets only a second try."""
+    import requests
+
     with Path(output).open("wb") as file, tqdm(unit="B", unit_scale=True) as bar:
         for tried in range(1, TRIES + 1):
             rest = {"Range": f"bytes={file.tell()}-", "Accept-Encoding": "identity"}
@@ -56,6 +57,9 @@ def _resuming(url: str, output: str, _: object) -> None:
 
 
 def fetch(mirror: dict[str, str | None], folder: Path) -> None:
+    import pooch
+    import requests
+
     pooch.get_logger().setLevel("WARNING")
     for url, known_hash in mirror.items():
         try:
@@ -69,10 +73,15 @@ def fetch(mirror: dict[str, str | None], folder: Path) -> None:
             raise Refusal(f"{url}: the file has the wrong checksum") from None
 
 
+def file_hash(file: Path, kind: str = "sha256") -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, kind).hexdigest()
+
+
 def is_hub_cifar10(folder: Path) -> bool:
     files = sorted(folder.glob("*.parquet"), reverse=True)
     named = tuple(file.name for file in files) == HUB_FILES
-    return named and tuple(map(pooch.file_hash, files)) == CIFAR10_SHA256
+    return named and tuple(map(file_hash, files)) == CIFAR10_SHA256
 
 
 def hub_cifar10(folder: Path) -> Path | None:

@@ -19,14 +19,14 @@ COUNT = 8
 
 def failures(findings: Findings) -> Iterator[Block]:
     """For the two models with the best clean accuracy, from each one's first seed."""
-    from cnnvit.data.corruptions import add_noise  # only this section waits for the data's code
-
     evidence, study = findings.evidence, findings.evidence.study
     try:
         images = held_images(evidence)
     except Refusal as absent:
         yield Prose(str(absent))
         return
+    from cnnvit.data.corruptions import add_noise  # only this section waits for the data's code
+
     archs = sorted(evidence.archs, key=lambda arch: -evidence.scores(arch).mean())[:2]
     runs = {
         (arch, condition): evidence.records[arch][0].scores["base", "test", condition]
