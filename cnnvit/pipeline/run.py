@@ -228,6 +228,9 @@ def train(plan: Plan, jobs: list[Job], slots: list[Slot]) -> None:
             if time.monotonic() >= next_view:
                 started = time.process_time()
                 rows = standings(plan.store, jobs, use_published=not plan.retrain)
+                # A seed's longest run goes first, so that all places end at about the same time.
+                left = {row.job.spec.id: row.seconds_left or 0 for row in rows}
+                waiting.sort(key=lambda job: (job.trial or job.seed, -left[job.spec.id]))
                 each = [f"{r.job.title} {r.share:.0%}" for r in rows if r.state == "running"]
                 told = "; ".join([summary(rows, len(slots)), *each])
                 show(sum(row.share for row in rows) / len(rows), told, [r.state for r in rows])
