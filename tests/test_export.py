@@ -1,6 +1,7 @@
 """ONNX files, int8, `cnnvit export` and `cnnvit predict`."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import CNNVIT, TINY, complete_study, variant
+from helpers import CNNVIT, TINY, complete_study, reseal, variant
 from PIL import Image
 from torch import nn
 
@@ -20,10 +21,11 @@ from cnnvit.data.dataset import open_dataset
 from cnnvit.data.pixels import decode, normalised, resize
 from cnnvit.data.sources.forms import read_digits
 from cnnvit.deploy import convert, exports, script
-from cnnvit.records.formats import Trial
+from cnnvit.records.formats import ExportRecord, Trial
 from cnnvit.report.sections import answer, deployment
 from cnnvit.study.load import load_study
 from cnnvit.study.recipe import Recipe
+from cnnvit.study.stages import export_stages
 
 MODELS = [
     *("cnn", "vit", "examples/mixer/mixer.py:Mixer"),
@@ -292,3 +294,16 @@ def test_a_plain_predict_does_what_typer_would_without_it(store, tmp_path):
     )
     assert json.loads(plain.stdout)[0]["path"] == "a.jpg" and plain.stdout == parsed.stdout
     assert b"typer" in parsed.stderr and b"typer" not in plain.stderr
+
+
+@pytest.mark.parametrize("same", [True, False])
+def test_a_lost_int8_file_is_scored_again_only_if_it_comes_out_otherwise(study, store, same):
+    job, run = next((j, r) for j in store.jobs(study) if (r := store.own(j)).has_file("int8"))
+    marks = [run / f"eval/{stage.name}.json" for stage in export_stages(study, "int8")]
+    for mark in marks:
+        os.utime(mark, (0, 0))
+    run.export_file("int8").unlink()
+    if not same:
+        reseal(run / "exports/int8.json", ExportRecord, checksum="0" * 64)
+    list(exports.export_runs([(job, run)]))
+    assert run.has_file("int8") and {mark.stat().st_mtime == 0 for mark in marks} == {same}

@@ -11,6 +11,7 @@ import pytest
 from helpers import audit, cpu, variant
 from PIL import Image, ImageEnhance
 
+import cnnvit
 from cnnvit.cli import main
 from cnnvit.data.cache import prepare
 from cnnvit.data.dataset import open_dataset
@@ -243,3 +244,13 @@ def test_real_tiny_imagenet():
     found = audit(Path(os.environ["CNNVIT_TEST_DATA"]) / "tiny-imagenet-subset.zip")
     each = {"train": 45, "validation": 5, "test": 10}
     assert list(found["class_counts"].values()) == [each] * 200
+
+
+def test_a_contact_sheet_has_each_class_in_its_row():
+    found = cnnvit.audit_data("digits", image_size=16)
+    (axis,) = found.contact_sheet().axes
+    sheet, train = axis.images[0].get_array(), found.data["train"]
+    for row, name in enumerate(axis.get_yticklabels()):
+        own = {image.tobytes() for image in train[train.labels == row].images}
+        tiles = {sheet[17 * row :, 17 * column :][:16, :16].tobytes() for column in range(8)}
+        assert len(tiles) == 8 and tiles <= own and name.get_text().startswith(f"{row} (")

@@ -20,6 +20,7 @@ from cnnvit.data.split import FEW
 from cnnvit.metrics import Array
 
 SIDE, BANDS = 12, 16  # a thumbnail's pixels, and the frequencies of the edges, along each side
+FREQUENCIES = np.hypot(*np.ogrid[:BANDS, :BANDS])
 SKETCH = np.dtype(
     [("thumbnail", "u1", (SIDE, SIDE, 3)), ("edges", "i1", (BANDS, BANDS)), ("bands", "u1")]
 )
@@ -47,7 +48,7 @@ def sketch(pixels: Array) -> tuple[Array, Array, int]:
     """One record of SKETCH. It is square, so that a turned photo gives a turned sketch."""
     image, smooth = Image.fromarray(pixels), Image.Resampling.BILINEAR
     grey = np.asarray(image.convert("L").resize((2 * BANDS, 2 * BANDS), smooth), np.float32)
-    edges = dctn(grey, norm="ortho")[:BANDS, :BANDS] * np.hypot(*np.ogrid[:BANDS, :BANDS])
+    edges = dctn(grey, norm="ortho")[:BANDS, :BANDS] * FREQUENCIES
     edges *= 127 / max(np.abs(edges).max(), 1)
     bands = min(max(min(image.size), BANDS) // 2, BANDS)  # a small copy has lost the finer ones
     return np.asarray(image.resize((SIDE, SIDE), smooth)), edges.round(), bands

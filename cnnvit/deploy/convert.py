@@ -6,7 +6,7 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 
 import numpy as np
@@ -83,7 +83,9 @@ def to_onnx(model: nn.Module, inputs: Array, traces: Traces | None = None, key: 
             traces.clear()
             traces[key] = _trace(model, inputs)
         program = copy.copy(traces[key])
-        program.model = program.model.clone()
+        program.model = (traced := program.model).clone()
+        with suppress(AttributeError):  # so that new nodes are numbered as without the clone
+            program.model.graph._name_authority = copy.deepcopy(traced.graph._name_authority)
         program.apply_weights(weights)
         program.optimize()
         proto = program.model_proto

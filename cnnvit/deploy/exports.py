@@ -1,11 +1,11 @@
 """Makes each run's ONNX files, and scores each file itself."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 
 import numpy as np
 import torch
-from joblib import Parallel, delayed
 from torch import Tensor, nn
 
 from cnnvit import stopwatch
@@ -17,7 +17,7 @@ from cnnvit.evaluation.scorer import Scorer, load_model, open_own_split
 from cnnvit.evaluation.stages import evaluate
 from cnnvit.lock import locked
 from cnnvit.metrics import Array, spread
-from cnnvit.records.files import write_atomic
+from cnnvit.records.files import checksum, write_atomic
 from cnnvit.records.formats import ExportRecord, Trial
 from cnnvit.records.run import EXPORT_LOCK, LOCK, WEIGHTS, Run
 from cnnvit.study.identity import Job
@@ -41,8 +41,8 @@ class Exported(nn.Module):
         def each(some: Tensor) -> list[Tensor]:
             return [torch.from_numpy(self.run(x[None].contiguous().numpy())) for x in some]
 
-        shares = images.chunk(torch.get_num_threads())
-        done = Parallel(len(shares), prefer="threads")(map(delayed(each), shares))
+        with ThreadPoolExecutor(threads := torch.get_num_threads()) as pool:
+            done = pool.map(each, images.chunk(threads))
         return torch.cat([logits for share in done for logits in share])
 
 
@@ -77,10 +77,7 @@ def _make_files(job: Job, run: Run, traces: Traces) -> None:
             except Unconvertible as error:
                 _store(run, "onnx", None, failure=f"it cannot be exported to ONNX ({error})")
         if "int8" in asked and has_data and run.lacks_file("int8"):
-            dataset = open_own_split(job, run)
-            for stage in export_stages(job.study, "int8"):  # those of an earlier file
-                (run / f"eval/{stage.name}.json").unlink(missing_ok=True)
-            _quantise(job, run, dataset)
+            _quantise(job, run, open_own_split(job, run))
 
 
 def real_inputs(job: Job, recipe: Recipe) -> Array:
@@ -142,6 +139,10 @@ def _quantise(job: Job, run: Run, dataset: Dataset) -> None:
             files[method] = to_int8(run.export_file("onnx").read_bytes(), method, inputs)
         except Unconvertible as error:
             reasons.append(f"{method} quantisation fails ({error})")
+    if (then := run.export("int8")) and checksum(files.get(f"{then.method}", b"")) == then.checksum:
+        return _store(run, "int8", files[f"{then.method}"], None, then.method, then.trials)
+    for stage in export_stages(job.study, "int8"):  # those of another file
+        (run / f"eval/{stage.name}.json").unlink(missing_ok=True)
     trials = tuple(_try(job, run, dataset, files))
     if kept := choose(trials):
         return _store(run, "int8", files[kept.method], None, kept.method, trials)

@@ -18,11 +18,12 @@ from cnnvit.study.identity import Job
 from cnnvit.study.recipe import Recipe
 from cnnvit.training.batch_norm import batch_norms, shuffled_batches
 from cnnvit.training.device import Machine
-from cnnvit.training.fast.layers import accelerated, place
+from cnnvit.training.fast.layers import accelerated, keep_freed_memory, place
 from cnnvit.training.loop import fit_statistics, predict, seed_epoch
 from cnnvit.training.probes import same_outputs
 
 Loader = Callable[[Job, Run], nn.Module]
+CACHED_PIXELS = 2**16
 
 
 def load_model(job: Job, run: Run) -> nn.Module:
@@ -56,6 +57,10 @@ def exact_logits(
     model: nn.Module, images: Array, recipe: Recipe, machine: Machine, batch_size: int
 ) -> Array:
     """(count, size, size, 3) images, uint8 or 0-1 -> (count, classes)."""
+    keep_freed_memory()
+    if machine.device.type == "cpu":  # it is fastest on as few as stay in its cache
+        few = max(8, 2 * torch.get_num_threads(), CACHED_PIXELS // images.shape[1] ** 2)
+        batch_size = min(batch_size, few)
     with accelerated(model, machine), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         return predict(model, torch.from_numpy(images), recipe, machine, batch_size).numpy()
 

@@ -19,7 +19,6 @@ from cnnvit.records.run import KEYS, LOCK, WEIGHTS, Key, Run
 from cnnvit.study.identity import Job
 from cnnvit.study.stages import Stage, scaled_variant
 from cnnvit.training.device import Machine
-from cnnvit.training.fast.layers import keep_freed_memory
 
 TEMPERATURES = (0.05, 20.0)
 
@@ -34,7 +33,6 @@ def evaluate(
     scorers: dict[Run, Scorer] = {}
     for stage in stages:
         if lacking := {run: job for job, run in runs if not run.has_stage(stage)}:
-            keep_freed_memory()
             for run in lacking.keys() - scorers.keys():
                 scorers[run] = open_scorer(lacking[run], run, machine, load)
                 dataset = open_own_split(lacking[run], run)  # the same for all of them

@@ -4,6 +4,8 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 
+import numpy as np
+
 from cnnvit.metrics import Array
 from cnnvit.report.style import WIDTH_INCHES, Figure, panels, theme
 
@@ -31,16 +33,21 @@ def captioned(
 
 
 def picture_rows(rows: Mapping[str, Sequence[Array] | Array], columns: int) -> Figure:
-    """A row of images beside each name."""
+    """A row of uint8 images beside each name. They are one picture, as axes are slow to draw."""
+    size = max(len(image) for images in rows.values() for image in images)
+    step = size + max(1, size // 16)
+    sheet = np.full((step * len(rows), step * columns, 3), 255, np.uint8)
+    for row, images in enumerate(rows.values()):
+        for column, image in enumerate(images):
+            sheet[row * step :, column * step :][:size, :size] = image
     with theme():
-        figure, axes = panels(columns * len(rows), 0.85 * WIDTH_INCHES / columns, columns)
-        for row, (name, images) in enumerate(rows.items()):
-            own = axes[row * columns : (row + 1) * columns]
-            for axis, image in zip_longest(own, images):
-                axis.set(xticks=[], yticks=[], frame_on=False)
-                if image is not None:
-                    axis.imshow(image)
-            own[0].set_ylabel(_fitted(name, 16), rotation=0, ha="right", va="center")
+        figure = Figure((WIDTH_INCHES, 0.8 * WIDTH_INCHES / columns * len(rows)))
+        axis = figure.add_axes((0.2, 0, 0.8, 1))
+        axis.imshow(sheet)
+        axis.set_yticks(step * np.arange(len(rows)) + size / 2, [_fitted(n, 16) for n in rows])
+        axis.set(xticks=[], frame_on=False)
+        axis.tick_params(length=0, labelsize=9)
+        axis.grid(False)
     return figure
 
 
