@@ -59,8 +59,7 @@ def write_report(study: Study, store: Store, out: str | None, publish: bool) -> 
             with writing(target):
                 _publish_records(study, store, target / "records")
         shutil.rmtree(staged, ignore_errors=True)
-        names = [name for name in NOTEBOOKS if not (publish and name in UNPUBLISHED)]
-        answer = _execute(names, study, store, staged)
+        answer = _execute(study, store, staged, publish)
         left_out = (".log", *(BULKY if publish else ()))
         _deliver(staged, target, left_out, tidy=not out)  # nothing goes from a folder of the user's
     return answer, target / "report.html"
@@ -96,8 +95,9 @@ def _publish_records(study: Study, store: Store, folder: Path) -> None:
             store.publish_binding(study, folder)
 
 
-def _execute(names: list[str], study: Study, store: Store, staged: Path) -> str:
+def _execute(study: Study, store: Store, staged: Path, publish: bool) -> str:
     """Leaves the whole report in `staged`, and returns the answer."""
+    names = [name for name in NOTEBOOKS if not (publish and name in UNPUBLISHED)]
     parameters = {"study": str(study.path), "runs": str(store.folder), "out": str(staged)}
     with warm.forking(), handing_over() as (handed, hand_over), ExitStack() as stack:
         warm.preload(REPORT)
@@ -113,7 +113,7 @@ def _execute(names: list[str], study: Study, store: Store, staged: Path) -> str:
         with threadpool_limits(1):
             every = hand_over(*open_study(study.path, store.folder))  # as the notebooks open it
         # Only now, so that the notebooks do not wait for these imports.
-        from cnnvit.report.page import read_notebook, render_page, to_html
+        from cnnvit.report.page import compacted, read_notebook, render_page, to_html
         from cnnvit.report.report import Report
 
         report = Report(every)
@@ -123,16 +123,15 @@ def _execute(names: list[str], study: Study, store: Store, staged: Path) -> str:
 
         def finish(execution: Execution) -> str | None:
             if not (reason := execution.failure()):
-                return to_html(read_notebook(execution.output, study))
+                part = to_html(read_notebook(execution.output, study))
+                return compacted(part) if publish else part
             if not reason.startswith(NOT_BORNE_OUT):
                 raise Refusal(reason)
             execution.output.unlink()
             return None
 
         answer = str(report.answer)
-        parts = {
-            name: finish(started[name]) for name in reversed(started)
-        }  # the first takes longest
+        parts = {name: finish(started[name]) for name in reversed(started)}  # the slowest last
     if essay := parts.get(ESSAY):
         page = render_page(study, essay, ("report.html", "The full report"))
         (staged / f"{ESSAY}.html").write_bytes(page.encode())

@@ -10,10 +10,9 @@ from importlib.resources import files
 from itertools import takewhile
 from pathlib import Path
 
-import nbformat
 from jinja2 import Environment
 from markdown_it import MarkdownIt
-from nbformat import NotebookNode
+from nbformat import NotebookNode, v4
 from PIL import Image
 
 from cnnvit.study.schema import Study
@@ -23,7 +22,7 @@ HIDDEN_TAG, SECTION = "not-in-report", "report.section("
 
 def read_notebook(path: Path, study: Study) -> NotebookNode:
     """It is saved again without this machine's paths and clock, which papermill records."""
-    notebook = nbformat.read(path, as_version=4)
+    notebook = v4.reads(path.read_text("utf-8"))  # papermill has validated it
     notebook.metadata.pop("papermill", None)
     named = study.name if study.path.parent.name == "params" else study.path.name
     for cell in notebook.cells:
@@ -32,7 +31,7 @@ def read_notebook(path: Path, study: Study) -> NotebookNode:
         if tags == ["injected-parameters"]:
             cell.source = f"# Parameters\nstudy = {json.dumps(named, ensure_ascii=False)}"
             cell.id = "injected"
-    nbformat.write(notebook, path)
+    path.write_bytes(f"{v4.writes(notebook)}\n".encode())
     return notebook
 
 
@@ -56,11 +55,15 @@ def render_page(study: Study, body: str, link: tuple[str, str] | None = None) ->
     return page.render(title=title, study=study, contents=contents, body=body, link=link)
 
 
-def _embedded(png: str) -> str:
-    """The same pixels as WebP, which takes a quarter less room."""
-    picture, small = Image.open(io.BytesIO(b64decode(png))).convert("RGB"), io.BytesIO()
-    picture.save(small, "webp", lossless=True, method=1, quality=30)
-    return f"data:image/webp;base64,{b64encode(small.getvalue()).decode()}"
+def compacted(page: str) -> str:
+    """With the same pixels as WebP, which takes a quarter less room."""
+
+    def webp(png: re.Match[str]) -> str:
+        picture, small = Image.open(io.BytesIO(b64decode(png[1]))).convert("RGB"), io.BytesIO()
+        picture.save(small, "webp", lossless=True, method=1, quality=30)
+        return f'src="data:image/webp;base64,{b64encode(small.getvalue()).decode()}"'
+
+    return re.sub(r'src="data:image/png;base64,([^"]*)"', webp, page)
 
 
 def _parts(notebook: NotebookNode) -> Iterator[str]:
@@ -72,7 +75,7 @@ def _parts(notebook: NotebookNode) -> Iterator[str]:
             yield MarkdownIt().render(cell.source)
         for output in cell.get("outputs", ()):
             if "image/png" in (data := output.get("data", {})):
-                source = _embedded(data["image/png"])
+                source = f"data:image/png;base64,{data['image/png'].strip()}"
                 width = output.metadata.get("image/png", {}).get("width", "100%")
                 yield f'<img alt="{escape(data["text/plain"])}" width="{width}" src="{source}">'
             elif "text/html" in data:
