@@ -241,8 +241,8 @@ def export(
 
 @app.command()
 def predict(
-    folder: Annotated[Path, Argument(metavar="DIR", help="made by `cnnvit export`")],
-    images: Annotated[list[Path], Argument(metavar="IMAGE...", help="or folders", readable=False)],
+    folder: Annotated[Path, Argument(help="made by `cnnvit export`")],
+    images: Annotated[list[Path], Argument(help="files, or folders of them", readable=False)],
     as_json: Json = False,
 ) -> None:
     """Label images with an exported model."""

@@ -147,10 +147,11 @@ def test_where_a_fork_would_be_unsafe_the_start_is_plain(tmp_path, monkeypatch, 
 
 def test_every_preload_exists():
     """The server passes over one that fails, so a misspelt one would only cost time."""
-    names = {*preloads.SCREEN, *preloads.REPORT} - {"ipykernel.debugger"}  # which warns
+    names = {*preloads.SCREEN, *preloads.REPORT}
     code = "import pkgutil, sys\nfor name in sys.argv[1:]: found = pkgutil.resolve_name(name)\n"
     calls = "for name in sys.argv[1:]: ':' in name and pkgutil.resolve_name(name)()"
-    assert command(sys.executable, "-c", code + calls, *sorted(names)) == (0, "")
+    status, told = command(sys.executable, "-c", code + calls, *sorted(names))
+    assert status == 0, told
 
 
 @pytest.mark.parametrize(

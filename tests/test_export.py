@@ -307,3 +307,17 @@ def test_a_lost_int8_file_is_scored_again_only_if_it_comes_out_otherwise(study, 
         reseal(run / "exports/int8.json", ExportRecord, checksum="0" * 64)
     list(exports.export_runs([(job, run)]))
     assert run.has_file("int8") and {mark.stat().st_mtime == 0 for mark in marks} == {same}
+
+
+def test_the_script_takes_a_flag_between_paths_and_ends_quietly_when_unread(store, tmp_path):
+    assert export(store, tmp_path / "model", "--arch", "cnn") == 0
+    Image.new("RGB", (40, 30), "red").save(tmp_path / "a.jpg")
+    words = [sys.executable, "model/predict.py", "a.jpg", "--json", "a.jpg"]
+    assert len(json.loads(subprocess.check_output(words, cwd=tmp_path))) == 2
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run(
+        words + ["a.jpg"] * 300, cwd=tmp_path, stdout=writer, stderr=subprocess.PIPE
+    )
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (1, b"")

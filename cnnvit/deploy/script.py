@@ -161,7 +161,7 @@ def main() -> int:
     parser.add_argument("--time", type=Path, metavar="FILE", help="write timings to this JSON file")
     parser.add_argument("--name", help="what the report calls this machine; default: its CPU")
     parser.add_argument("--memory", nargs=3, help=argparse.SUPPRESS)
-    options, folder = parser.parse_args(), Path(__file__).resolve().parent
+    options, folder = parser.parse_intermixed_args(), Path(__file__).resolve().parent
     if options.memory:
         import numpy as np
 
@@ -183,4 +183,6 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with suppress(BrokenPipeError):  # as when `head` has seen enough
+        sys.exit(main())
+    os._exit(1)

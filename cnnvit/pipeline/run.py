@@ -248,7 +248,7 @@ def evaluate(plan: Plan) -> None:
     with ExitStack() as stack:
         export = half and stack.enter_context(_executing(plan, "export", half))
         if plan.lacking():
-            print("Evaluating under noise and corruptions")
+            print(f"Evaluating under noise and corruptions{', and exporting' * bool(export)}")
             _watch(stack.enter_context(_executing(plan, "evaluate", half)), plan.lacking)
         if export or plan.awaits_export():
             print("Exporting to ONNX")

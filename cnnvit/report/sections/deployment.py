@@ -54,7 +54,7 @@ def speeds(findings: Findings) -> Iterator[Block]:
         if reason := noise(occasion):
             yield Prose(
                 f"The machine was too noisy to rank the models {where(setting(occasion))}: "
-                f"{reason}. Time them again while it is idle.",
+                f"{reason}. While it is idle, run latency.ipynb with again = True.",
                 "note",
             )
         for arch, timings in occasion.items():
