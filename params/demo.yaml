@@ -1,5 +1,5 @@
 # `paper`'s two models and three seeds on the 1,797 handwritten digits that scikit-learn ships.
-# Needs no download, and costs about two minutes on 2 CPU cores.
+# Needs no download, and costs a minute or two on 2 CPU cores.
 extends: paper
 title: A CNN against a ViT on handwritten digits
 note: A demonstration on 8-pixel digits enlarged to 16 pixels. It says nothing about photographs.

@@ -1,5 +1,5 @@
 # `paper` cut to 3 of its 100 epochs, on all of CIFAR-100. It proves the pipeline on real data and
-# is no reproduction. Costs about 45 minutes on 2 CPU cores with bf16.
+# is no reproduction. Costs about 30 minutes on 2 CPU cores with bf16.
 extends: paper
 title: A CNN against a ViT at matched budgets, shortened
 note: >-
