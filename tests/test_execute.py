@@ -155,15 +155,19 @@ def test_every_preload_exists():
 
 
 @pytest.mark.parametrize(
-    ("cores", "light_macs", "events"),
+    ("cores", "allowed", "light_macs", "events"),
     [
-        (2, plan.LIGHT_MACS, "+export:1 +evaluate:1 evaluate export"),
-        (8, plan.LIGHT_MACS, "+export:4 +evaluate:4 evaluate export"),
-        (1, plan.LIGHT_MACS, "+evaluate:all evaluate +export:all export"),
-        (8, 1000, "+evaluate:all evaluate +export:all export"),
+        (2, "", plan.LIGHT_MACS, "+export:1 +evaluate:1 evaluate export"),
+        (8, "", plan.LIGHT_MACS, "+export:4 +evaluate:4 evaluate export"),
+        (8, "4", plan.LIGHT_MACS, "+export:2 +evaluate:2 evaluate export"),
+        (8, "1", plan.LIGHT_MACS, "+evaluate:all evaluate +export:all export"),
+        (1, "", plan.LIGHT_MACS, "+evaluate:all evaluate +export:all export"),
+        (8, "", 1000, "+evaluate:all evaluate +export:all export"),
     ],
 )
-def test_only_a_light_study_is_exported_meanwhile(store, monkeypatch, cores, light_macs, events):
+def test_only_a_light_study_is_exported_meanwhile(
+    store, monkeypatch, cores, allowed, light_macs, events
+):
     seen = []
 
     def started(_, name, environment=None):
@@ -175,6 +179,7 @@ def test_only_a_light_study_is_exported_meanwhile(store, monkeypatch, cores, lig
     monkeypatch.setattr(run, "_executing", started)
     monkeypatch.setattr(run, "_watch", lambda name, _: seen.append(name))
     monkeypatch.setattr(run, "cores", lambda: cores)
+    monkeypatch.setenv("OMP_NUM_THREADS", allowed)
     monkeypatch.setattr(plan, "LIGHT_MACS", light_macs)
     run.evaluate(make_plan(TINY, [], store.folder, False, None, False))
     assert seen == events.split()

@@ -1,5 +1,6 @@
 """The steps that supply what a study lacks, each by a notebook, and their order on one machine."""
 
+import os
 import re
 import sys
 import time
@@ -244,7 +245,9 @@ def train(plan: Plan, jobs: list[Job], slots: list[Slot]) -> None:
 def evaluate(plan: Plan) -> None:
     """An export's tracing takes one core. Where scoring is brief, that goes on meanwhile."""
     together = plan.lacking() and plan.awaits_export() and plan.is_light()
-    half = Slot("cpu", cores() // 2).environment() if together and cores() > 1 else None
+    allowed = os.environ.get("OMP_NUM_THREADS", "")  # by the user, or by a Slurm job's --cpus
+    threads = min(cores(), int(allowed)) if allowed.isdigit() else cores()
+    half = Slot("cpu", threads // 2).environment() if together and threads > 1 else None
     with ExitStack() as stack:
         export = half and stack.enter_context(_executing(plan, "export", half))
         if plan.lacking():
