@@ -236,3 +236,12 @@ def test_compare_refuses_other_images_and_bad_frames(change, told):
     frame = marked(pd.DataFrame(columns), "test")
     with pytest.raises(Refusal, match=told):
         cnnvit.compare({"a": frame, "b": change(frame)})
+
+
+def test_a_figure_keeps_its_pixels_under_a_users_tight_savefig():
+    import matplotlib as mpl
+
+    report = cnnvit.load_report("paper")
+    plain = report.figure("accuracy").png()
+    with mpl.rc_context({"savefig.bbox": "tight"}):
+        assert report.figure("accuracy").png() == plain

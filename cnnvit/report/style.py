@@ -66,7 +66,8 @@ class Figure(matplotlib.figure.Figure):
         """With a palette, which makes the file a third of the size."""
         drawn, small, dpi = io.BytesIO(), io.BytesIO(), WIDTH_PIXELS / self.get_figwidth()
         engine, own_dpi = self.get_layout_engine(), self.dpi
-        with theme():  # `savefig` would draw everything once more, only to lay it out
+        # `savefig` would draw everything once more, only to lay it out. Nor may it crop.
+        with theme(), mpl.rc_context({"savefig.bbox": "standard"}):
             self.dpi = dpi
             if engine:
                 engine.execute(self)
