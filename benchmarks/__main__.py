@@ -103,7 +103,7 @@ def main() -> None:
     peak = peak_gflops(machine)
     print(f"{machine.hardware}; {machine.precision}; torch {torch.__version__}; {dataset.name}")
     for arch, macs in costs(study, dataset.classes)["macs"].items():
-        task = [str(study.path), str(arch), dataset.digest]
+        task = [str(study.path), str(arch), dataset.model_dump_json()]
         entries = {
             f"{who}, {workers} workers": [([who, *task, str(workers)], alone)]
             for who in ("stock", "peer")

@@ -12,15 +12,16 @@ import torch
 from benchmarks.contestants import CONTESTANTS
 from cnnvit.data.dataset import open_dataset
 from cnnvit.models.budget import build_arch
+from cnnvit.study.datasets import DataName
 from cnnvit.study.load import load_study
 from cnnvit.training.device import choose_machine
 
 WARM_UP_STEPS = 3
 
 
-def main(contestant: str, study_name: str, arch: str, digest: str, workers: str) -> None:
+def main(contestant: str, study_name: str, arch: str, data: str, workers: str) -> None:
     study, machine = load_study(study_name), choose_machine()
-    dataset = open_dataset(digest, study.recipe)
+    dataset = open_dataset(DataName.model_validate_json(data), study.recipe)
     steps, started, seconds = -WARM_UP_STEPS, 0.0, 0.0
 
     def tick() -> bool:

@@ -3,8 +3,12 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 ROOT = Path(__file__).resolve().parents[1]
 TINY = ROOT / "tests" / "tiny.yaml"
+TINY_CNN = {"widths": [8, 16], "depths": [1, 1]}
 CNNVIT = [sys.executable, "-m", "cnnvit.cli"]
 
 
@@ -88,3 +92,26 @@ def wait_for(condition, seconds=120):
 def command(*words, **options):
     done = subprocess.run(list(map(str, words)), capture_output=True, text=True, **options)
     return done.returncode, done.stdout + done.stderr
+
+
+def examples(count, size=8):
+    import torch
+
+    generator = torch.Generator().manual_seed(0)
+    pixels = torch.randint(256, (count, size, size, 3), generator=generator).byte()
+    return pixels, torch.arange(count) % 3
+
+
+def interrupt(job, store, machine, epochs):
+    """Stops as a kill would, just after the checkpoint of this epoch."""
+    from cnnvit.training.attempt import train_run
+
+    attempt = train_run(job, store.own(job), machine)
+    next(p for p in attempt if p.step * job.spec.recipe.epochs >= epochs * p.steps)
+    attempt.close()
+
+
+def picture(seed):
+    """Smooth, as photos are."""
+    coarse = np.random.default_rng(seed).integers(40, 200, (6, 8, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((64, 48), Image.Resampling.BICUBIC)

@@ -59,7 +59,7 @@ def audit_data(
     """
     keys: dict[str, Any] = {"image": image, "label": label, "group": group, "exclude": exclude}
     name, contents = look_into(locate(str(data)), image_size, Reading(**keys))
-    return Audit(name, contents, open_dataset(contents.digest, Recipe(image_size=image_size)))
+    return Audit(name, contents, open_dataset(name, Recipe(image_size=image_size)))
 
 
 @dataclass(frozen=True, repr=False)

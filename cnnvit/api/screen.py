@@ -119,7 +119,7 @@ def screen_study(
     source = str(data or (bound.sources if bound and bound.sources else study.data)[0])
     name = prepare(source, study.recipe.image_size, study)
     store.bind(study, {name: source if source in NAMES else str(locate(source))}, keep_others=True)
-    dataset, found = open_dataset(name.digest, study.recipe), store.screening(study, name, own=True)
+    dataset, found = open_dataset(name, study.recipe), store.screening(study, name, own=True)
     if not (found and found.is_current(dataset.split_digest)):
         measure_shelf(study, device=device, runs=runs)
         with torch.random.fork_rng(devices=[]), calmly("The features so far are kept."):

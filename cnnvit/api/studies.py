@@ -74,7 +74,7 @@ def plan_run(
     if store.own(job).is_complete:
         check([(job, store.own(job))], reuse=True)
 
-    opened = open_dataset(dataset.digest, recipe)
+    opened = open_dataset(dataset, recipe)
     splits, told = opened.splits, told + opened.warnings(dataset)
     steps = len(batch_sizes(len(splits["train"]), job.spec.recipe.batch_size))
     if trial:

@@ -26,7 +26,7 @@ from cnnvit.study.schema import Reading
 
 CONTENTS = "contents.json"
 AS_PUBLISHED = "as-published"  # an empty file, beside images that came in their authors' archive
-EDITION = f"{READING}.3"  # Raise the last number with any change to a reader or to kin.py.
+EDITION = f"{READING}.4"  # Raise the last number with any change to a reader or to kin.py.
 AS_IT_IS = Reading()
 MOST_LISTED = 50
 

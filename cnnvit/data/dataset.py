@@ -14,7 +14,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from cnnvit import places
-from cnnvit.data.cache import AS_PUBLISHED, CONTENTS, cached_folder, prepare
+from cnnvit.data.cache import AS_PUBLISHED, CONTENTS, cached_folder, locate, prepare
 from cnnvit.data.sources.source import UNSPLIT
 from cnnvit.data.split import divide, divide_groups
 from cnnvit.errors import Refusal, counted, nearest
@@ -100,6 +100,11 @@ class Dataset:
         small = (counts["test"] < FEWEST_SCORED) | (counts == 0).any(axis=1)
         return list(counts.index[small & counts.any(axis=1)])
 
+    @property
+    def test_with_relative(self) -> tuple[int, ...]:
+        """In splits that the user made, the places of test images with a relative in training."""
+        return ()
+
     def warnings(self, name: DataName) -> list[str]:
         """What to know before training on it."""
         told = [*name.notes, *name.doubts]
@@ -154,7 +159,7 @@ def load_data(
     """
     keys: dict[str, Any] = {"image": image, "label": label, "group": group, "exclude": exclude}
     name = prepare(str(data), recipe.image_size, Reading(**keys, skip_broken=skip_broken))
-    found = open_dataset(name.digest, recipe)
+    found = open_dataset(name, recipe)
     found = replace(found, name=name, classes=list(name.class_names or found.classes))
     if str(data) in NAMES:
         return found
@@ -172,13 +177,24 @@ def is_cached(digest: str, recipe: Recipe) -> bool:
     return cached_folder(digest, recipe.image_size).is_dir()
 
 
-def open_dataset(digest: str, recipe: Recipe) -> Dataset:
-    folder = cached_folder(digest, recipe.image_size)
+def resolve_data(
+    source: str, recipe: Recipe, reading: Reading, known: Sequence[DataName] = ()
+) -> DataName:
+    """Reads the data into the cache, and names it with all that decides its split.
+
+    `known` are those that the study's stored runs were split by.
+    """
+    name = prepare(source, recipe.image_size, reading)
+    return name if source in NAMES else name.model_copy(update={"path": str(locate(source))})
+
+
+def open_dataset(data: DataName, recipe: Recipe) -> Dataset:
+    folder = cached_folder(data.digest, recipe.image_size)
     if not folder.is_dir():
         raise Refusal(f"{folder} has gone from the cache. `cnnvit run` decodes the images again.")
     try:
         contents = json.loads((folder / CONTENTS).read_bytes())
-        plain = digest in PUBLISHED or (folder / AS_PUBLISHED).exists()
+        plain = data.digest in PUBLISHED or (folder / AS_PUBLISHED).exists()
         splits, related = _split(folder, recipe, plain, contents.get("names", {}))
     except (OSError, KeyError, ValueError, BadZipFile) as error:
         raise Refusal(f"The cache at {folder} is damaged ({error}). Delete it.") from None

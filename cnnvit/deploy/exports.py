@@ -83,7 +83,7 @@ def _make_files(job: Job, run: Run, traces: Traces) -> None:
 def real_inputs(job: Job, recipe: Recipe) -> Array:
     """Validation images. Without the data, parts of the two photographs that scikit-learn ships."""
     if is_cached(job.dataset.digest, recipe):
-        held = open_dataset(job.dataset.digest, recipe).splits["validation"]
+        held = open_dataset(job.dataset, recipe).splits["validation"]
         images = held[spread(len(held), CHECKED_IMAGES)].images
     else:
         from sklearn.datasets import load_sample_images

@@ -162,6 +162,7 @@ def _about(evidence: Evidence, record: Record, runtime: str) -> str:
     )
     # Built-in data reads the same either way, so its models get today's conversion.
     steps["reading"] = READING if job.dataset.name in NAMES else done.data.reading
+    steps["depth"] = done.data.depth
     about = {
         "format": script.FORMAT,
         "study": evidence.study.name,

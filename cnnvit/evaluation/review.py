@@ -12,13 +12,14 @@ from cnnvit.errors import Refusal
 from cnnvit.evaluation.scorer import load_model
 from cnnvit.records.copies import copy_as
 from cnnvit.records.formats import Code
-from cnnvit.records.provenance import is_trusted, now
+from cnnvit.records.provenance import disagreements, is_trusted, now
 from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.records.store import Store
 from cnnvit.records.verify import Outdated, verify
 from cnnvit.study.identity import Job
+from cnnvit.study.values import LIBRARIES
 from cnnvit.training.attempt import other_terms
-from cnnvit.training.probes import UNFAIR, changes, describe_job
+from cnnvit.training.probes import describe_job
 
 
 class Review:
@@ -26,15 +27,12 @@ class Review:
 
     def __init__(self) -> None:
         self._today: dict[str, Code] = {}
-        self._changes: dict[tuple[str, Code], list[str]] = {}
 
     def _changed(self, job: Job, train_images: int, then: Code) -> list[str]:
         key = job.with_seed(0).spec.id  # no probe depends on the seed
         if key not in self._today:
             self._today[key] = describe_job(job, train_images)
-        if (key, then) not in self._changes:
-            self._changes[key, then] = changes(job, train_images, then, self._today[key])
-        return self._changes[key, then]
+        return disagreements(then, self._today[key], same_model=True)
 
     def reasons(self, job: Job, run: Run, reuse: bool) -> list[str]:
         """Why today's code would not make this run.
@@ -46,13 +44,15 @@ class Review:
             return []
         code, count = attempts[0].code, done.data.counts["train"] if done else 0
         if reuse and is_cached(job.dataset.digest, recipe):
-            dataset = open_dataset(job.dataset.digest, recipe)
+            dataset = open_dataset(job.dataset, recipe)
             if found := other_terms(dataset, code, done.data.split_digest if done else None):
                 return found
             count = len(dataset.splits["train"])
-        if count and not is_trusted(code, job.spec):  # without it, a checkpoint is checked later
+        # How a library's model was started and trained does not change its network.
+        is_probed = reuse or not (job.spec.weights or job.spec.model.startswith(LIBRARIES))
+        if count and is_probed and not is_trusted(code, job.spec):
             found = self._changed(job, count, code)
-            if found and (reuse or found != [UNFAIR]):
+            if found:
                 return found
         try:
             if done and done.outputs and (run / WEIGHTS).exists():

@@ -47,7 +47,7 @@ def load_model(job: Job, run: Run) -> nn.Module:
 
 def open_own_split(job: Job, run: Run) -> Dataset:
     """The data as the run was trained on it. Under another split, it would meet training images."""
-    dataset = open_dataset(job.dataset.digest, job.spec.recipe)
+    dataset = open_dataset(job.dataset, job.spec.recipe)
     if dataset.split_digest != run.completion().data.split_digest:
         raise Outdated({job.title: [OTHER_SPLIT]})
     return dataset

@@ -59,7 +59,7 @@ def time_left(jobs: Iterable[Job], store: Store) -> str:
     """For finalists that have yet to be trained."""
     seconds = 0.0
     for job in jobs:
-        study, splits = job.study, open_dataset(job.dataset.digest, job.spec.recipe).splits
+        study, splits = job.study, open_dataset(job.dataset, job.spec.recipe).splits
         cost = _shelf(study.unscreened, store).costs[study.on_shelf(job.arch)]
         counts = {name: len(split) for name, split in splits.items()}
         seconds += run_seconds(study, cost, counts, job.spec.head == "frozen")
@@ -80,7 +80,7 @@ def _shelf(study: Study, store: Store) -> Shelf:
 def _count(study: Study, source: str) -> tuple[dict[str, int], int, float]:
     """About how many images each split will have, the classes, and the seconds to decode them."""
     if source in NAMES:
-        data = open_dataset(prepare(source, study.recipe.image_size, study).digest, study.recipe)
+        data = open_dataset(prepare(source, study.recipe.image_size, study), study.recipe)
         return {name: len(split) for name, split in data.splits.items()}, len(data.classes), 0
     found = find_source(locate(source), study)[1]()
     counts = {name: len(part.labels) for name, part in found.parts.items()}

@@ -118,7 +118,7 @@ class Plan:
             to_score = self.searching or self.lacking(own) or self.unscored(own)
             if to_score or any(job in to_train for job in own):
                 prepare(source, study.recipe.image_size, study)
-                opened = open_dataset(dataset.digest, study.recipe)
+                opened = open_dataset(dataset, study.recipe)
                 for line in [] if study.screen else opened.warnings(dataset):  # or it was told
                     print(line)
                 if study.evaluation.official_corruptions:
@@ -226,5 +226,5 @@ def _is_resplit(study: Study, store: Store, dataset: DataName) -> bool:
     runs = [store.find(job) for job in store.possible_jobs(study) if job.dataset == dataset]
     with suppress(Refusal):  # a damaged record is named later
         then = {run.completion().data.split_digest for run in runs if run.is_complete}
-        return bool(then - {open_dataset(dataset.digest, study.recipe).split_digest})
+        return bool(then - {open_dataset(dataset, study.recipe).split_digest})
     return False

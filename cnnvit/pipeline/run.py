@@ -110,9 +110,7 @@ def train_all(plan: Plan, at_once: int | None) -> Plan:
 def screened(plan: Plan) -> Plan:
     """Executes a funnel's screen, unless it is stored, and returns the plan of its finalists."""
     study, store, (name,) = plan.study, plan.store, plan.sources
-    data = open_dataset(
-        prepare(plan.sources[name], study.recipe.image_size, study).digest, study.recipe
-    )
+    data = open_dataset(prepare(plan.sources[name], study.recipe.image_size, study), study.recipe)
     store.bind(study, plan.sources)
     found = store.screening(study, name, own=plan.retrain)
     if not (found and found.is_current(data.split_digest)):

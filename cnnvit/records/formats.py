@@ -68,6 +68,8 @@ class DataRecord(Frozen):
     broken: tuple[str, ...] = ()  # unreadable images that were left out
     reading: int = 1  # how image files became pixels: see `cnnvit.data.pixels`
     owners: dict[str, tuple[int, ...]] = Field(default_factory=dict)  # held-out images' groups
+    test_with_relative: tuple[int, ...] = ()  # places of those with a relative in training
+    depth: int | None = None  # the bits of deep grey images whose files declare none
 
 
 class Completion(Frozen):

@@ -16,6 +16,16 @@ class DataName(Frozen):
     notes: tuple[str, ...] = ()  # how it was read, and what was left out
     doubts: tuple[str, ...] = ()  # what may spoil a study, with the remedy
     resplit: bool = False  # whether the study's stored runs held out other images than today's do
+    path: str = ""  # where it was read; empty for built-in data, and in a published study
+    depth: int | None = None  # the bits of its deep grey images, where their files declare none
+    family_count: int = 0  # families of two or more related photos
+    family_examples: tuple[tuple[str, ...], ...] = ()  # a few of them, by their files' names
+    mirror_changes_label: bool = False  # as with left and right, so no run mirrors its images
+
+    @property
+    def families_digest(self) -> str | None:
+        """Of which images stay together. It is part of a run's id."""
+        return None
 
 
 BUILT_IN = {

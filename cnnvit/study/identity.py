@@ -28,6 +28,7 @@ class RunSpec(Frozen):
     self_normalised: bool = False  # fed its checkpoint's mean and deviation, not the recipe's
     head: Literal["frozen", "fitted"] | None = None
     data: str
+    families: str | None = None  # the digest of which related images stay together
     recipe: Recipe
     seed: Seed
 
@@ -75,6 +76,9 @@ def plan_job(
     origin, _, function = model.rpartition(":")
     if origin and origin not in LIBRARIES:
         model, source = f"own:{function}", _own_source(origin, where)
+    recipe = study.recipe_of(arch, study.trials[trial - 1] if trial else {})
+    if dataset.mirror_changes_label and entry.head != "frozen":
+        recipe = recipe.model_copy(update={"flip": False})
     spec = RunSpec(
         model=model,
         args=entry.args,
@@ -83,7 +87,8 @@ def plan_job(
         self_normalised=arch in study.self_normalised,
         head=entry.head,
         data=dataset.digest,
-        recipe=study.recipe_of(arch, study.trials[trial - 1] if trial else {}),
+        families=dataset.families_digest,
+        recipe=recipe,
         seed=0 if entry.head == "frozen" else seed,
     )
     return Job(study, arch, dataset, spec, seed, trial)

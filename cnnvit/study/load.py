@@ -281,6 +281,9 @@ def _anchor_paths(keys: dict[str, Any], locate: Callable[[Path], Path]) -> None:
 
     if data := keys.get("data"):
         keys["data"] = [anchored(item) for item in (data if isinstance(data, list) else [data])]
+    if notebooks := keys.get("notebooks"):  # a bare name is a shipped notebook
+        listed = notebooks if isinstance(notebooks, list) else [notebooks]
+        keys["notebooks"] = [anchored(n) if str(n).endswith(".ipynb") else n for n in listed]
     if isinstance(evaluation := keys.get("evaluation"), dict):
         for key in evaluation.keys() & {"official_corruptions"}:
             evaluation[key] = anchored(evaluation[key])

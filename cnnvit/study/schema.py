@@ -178,6 +178,7 @@ class Selection(Frozen):
     hardware: Text | None = None
     weights: Weights = Weights(clean=0.45, noise=0.20, calibration=0.15, latency=0.10, params=0.10)
     reference: Reference | None = None
+    ties: Literal["cheapest", "most-accurate"] = "cheapest"  # where accuracy alone chooses
 
     @property
     def has_weights(self) -> bool:
@@ -223,6 +224,7 @@ class StudyFile(Reading):
     baseline: Text | None = None
     published: Publication | None = None
     appendix: tuple[Appendix, ...] = ()
+    notebooks: Annotated[tuple[Text, ...], ONE_OR_MORE, DISTINCT] = ()  # in place of the shipped
     publish_weights: bool = False
 
     @field_validator("search")
@@ -306,8 +308,25 @@ class StudyFile(Reading):
         return {arch: entry.label or arch for arch, entry in self.models.items()}
 
 
+class Candidate(Frozen):
+    """A model that was considered for a study, whether or not it became one of its models."""
+
+    arch: str
+    label: str
+    licence: str | None = None
+    params: int
+    macs: int
+    latency_ms: float  # of one image, in PyTorch
+    file_mib: float  # in fp32
+    images: int = 0  # on which it was cross-validated, frozen; 0 if it was not tried
+    accuracy: float | None = None  # balanced, on those images
+    fate: Literal["finalist", "behind", "over a limit", "not loaded"]
+    reason: str = ""  # for the last two
+
+
 class Study(StudyFile):
     path: Path
+    candidates: tuple[Candidate, ...] = ()  # from which its models were picked, if they were
     self_normalised: frozenset[str] = frozenset()  # archs fed their checkpoint's mean and deviation
     flags: dict[str, JsonValue] = Field(default_factory=dict)  # keys that the command line set
     shelf: dict[str, Entry] = Field(default_factory=dict)  # once `models` are its finalists

@@ -55,7 +55,7 @@ def train_run(
             return
         keep_freed_memory()
         machine = replace(machine, known_layers=not job.spec.source)
-        recipe, dataset = fed_recipe(job), open_dataset(job.dataset.digest, job.spec.recipe)
+        recipe, dataset = fed_recipe(job), open_dataset(job.dataset, job.spec.recipe)
         count = len(dataset.splits["train"])
         prior = log_prior(dataset["train"].labels, job.dataset.classes)
         terms = {"split": dataset.split_digest, "balanced": bool(prior)}
@@ -176,6 +176,8 @@ def _complete(job: Job, run: Run, state: State, dataset: Dataset, steps: int) ->
         split_digest=dataset.split_digest,
         broken=job.dataset.broken,
         reading=READING,
+        depth=job.dataset.depth,
+        test_with_relative=dataset.test_with_relative,
         owners={
             name: tuple(groups.tolist())
             for name in ("validation", "test")

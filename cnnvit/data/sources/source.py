@@ -46,6 +46,7 @@ class Notes:
     skipped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by reason
     told: list[str] = field(default_factory=list)  # what it took for what
     doubts: list[str] = field(default_factory=list)  # each with its remedy
+    stops: list[str] = field(default_factory=list)  # doubts that no study may train in spite of
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Source:
     classes: list[str]
     groups: list[str] | None = None  # each class's coarse group
     notes: Notes = field(default_factory=Notes)
+    depth: int | None = None  # the bits of its deep grey images, where their files declare none
 
 
 def from_arrays(split: str, labels: Array, images: Array) -> Part:

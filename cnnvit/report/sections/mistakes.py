@@ -89,7 +89,7 @@ def held_images(evidence: Evidence) -> "Split":
     dataset, recipe = evidence.dataset, evidence.study.recipe
     if not is_cached(dataset.digest, recipe):
         raise Refusal(f"The images of {dataset.name} are not on this machine, so none is shown.")
-    if (today := open_dataset(dataset.digest, recipe)).split_digest != evidence.data.split_digest:
+    if (today := open_dataset(dataset, recipe)).split_digest != evidence.data.split_digest:
         raise Refusal("These runs held out other images than today's split does, so none is shown.")
     return today["test"]
 

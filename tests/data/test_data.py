@@ -1,0 +1,281 @@
+import hashlib
+import io
+import json
+import os
+import pickle
+import tarfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, strategies as st
+from PIL import Image
+
+from cnnvit.data.cache import prepare
+from cnnvit.data.dataset import open_dataset
+from cnnvit.data.sources import download
+from cnnvit.data.split import hold_out
+from cnnvit.errors import Refusal
+from cnnvit.study.datasets import ARCHIVES, BUILT_IN, DataName
+from cnnvit.study.load import load_study
+from cnnvit.study.recipe import Recipe
+
+FINE, COARSE = ["ant", "bee", "cat"], ["insects", "mammals"]
+RNG = np.random.default_rng(0)
+SPLITS = {
+    split: (RNG.integers(256, size=(count, 32, 32, 3), dtype=np.uint8), np.arange(count) % 3)
+    for split, count in (("train", 30), ("test", 6))
+}
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("CNNVIT_CACHE", str(tmp_path / "cache"))
+
+
+def parquet(folder):
+    """In another order than the archive's."""
+    folder.mkdir()
+    features = {"fine_label": {"names": FINE}, "coarse_label": {"names": COARSE}}
+    for split, (images, labels) in SPLITS.items():
+        cells = []
+        for image in images[::-1]:
+            Image.fromarray(image).save(png := io.BytesIO(), format="png")
+            cells.append({"bytes": png.getvalue(), "path": None})
+        columns = {"img": cells, "fine_label": labels[::-1], "coarse_label": labels[::-1] // 2}
+        table = pa.table(
+            columns, metadata={"huggingface": json.dumps({"info": {"features": features}})}
+        )
+        pq.write_table(table, folder / f"{split}-00000-of-00001.parquet")
+    return folder
+
+
+def unpacked(folder):
+    (inner := folder / "cifar-100-python").mkdir(parents=True)
+    files = {"meta": {b"fine_label_names": FINE, b"coarse_label_names": COARSE}}
+    for split, (images, labels) in SPLITS.items():
+        files[split] = {
+            b"data": images.transpose(0, 3, 1, 2).reshape(len(labels), -1),
+            b"fine_labels": labels.tolist(),
+            b"coarse_labels": (labels // 2).tolist(),
+        }
+    for name, content in files.items():
+        (inner / name).write_bytes(pickle.dumps(content, protocol=2))
+    return folder
+
+
+def packed(folder):
+    with tarfile.open(path := unpacked(folder) / "cifar-100-python.tar.gz", "w:gz") as archive:
+        archive.add(folder / "cifar-100-python", "cifar-100-python")
+    return path
+
+
+def test_every_form_of_the_same_images_is_one_data_set(tmp_path, monkeypatch):
+    found = []
+    for form in (parquet, unpacked, packed):
+        monkeypatch.setenv("CNNVIT_CACHE", str(tmp_path / f"cache-{form.__name__}"))
+        name = prepare(str(form(tmp_path / form.__name__)), 32)
+        data = open_dataset(name, Recipe())
+        found.append((name.digest, data.split_digest, data.classes, data.groups))
+        test = data.splits["test"]
+        stored = {(i.tobytes(), y) for i, y in zip(test.images, test.labels, strict=True)}
+        assert stored == {(i.tobytes(), y) for i, y in zip(*SPLITS["test"], strict=True)}
+    assert found[0] == found[1] == found[2]
+    assert found[0][2:] == (FINE, ["insects", "insects", "mammals"])
+
+
+def test_a_source_is_decoded_once(tmp_path, monkeypatch):
+    first = prepare(path := str(parquet(tmp_path / "p")), 32)
+    monkeypatch.setattr("cnnvit.data.cache.decode_source", None)
+    assert prepare(path, 32) == first
+
+
+@pytest.mark.parametrize("form", [parquet, packed])
+@pytest.mark.fault
+def test_half_a_file_is_refused_by_name(tmp_path, form):
+    path = form(tmp_path / "data")
+    file = next(path.glob("train*")) if path.is_dir() else path
+    file.write_bytes(file.read_bytes()[:5000])
+    with pytest.raises(Refusal, match=f"{file.name} is not a whole"):
+        prepare(str(path), 32)
+
+
+def test_a_missing_shard_is_refused(tmp_path):
+    shard = next(parquet(tmp_path / "p").glob("train*"))
+    shard.rename(shard.with_name("train-00000-of-00002.parquet"))
+    with pytest.raises(Refusal, match="their names say 2"):
+        prepare(str(shard.parent), 32)
+
+
+@pytest.mark.fault
+def test_an_archive_runs_no_code(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (unpacked(tmp_path / "a") / "cifar-100-python/train").write_bytes(pickle.dumps(Payload()))
+    with pytest.raises(Refusal, match="asks to run"):
+        prepare(str(tmp_path / "a"), 32)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A local stand-in for both mirrors, serving three classes as if they were CIFAR-100."""
+    folder = parquet(tmp_path / "served")
+    pinned = prepare(str(folder), 32).model_copy(update={"name": "cifar100"})
+    monkeypatch.setitem(BUILT_IN, "cifar100", pinned)
+    monkeypatch.setenv("CNNVIT_CACHE", str(tmp_path / "another-cache"))
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.asked.append(name := self.path.rpartition("/")[2])
+            if not (folder / name).exists():
+                return self.send_error(404)
+            body = (
+                b"<html>Sign in</html>" if server.fault == "page" else (folder / name).read_bytes()
+            )
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            if server.fault == "stall":
+                server.finished.wait(30)
+            else:
+                self.wfile.write(body[:100] if server.fault == "half" else body)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.asked, server.fault, server.finished = [], None, threading.Event()
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setenv("HF_ENDPOINT", address)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(download, "ARCHIVE_URL", f"{address}/cifar-100-python.tar.gz")
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield server
+        server.finished.set()
+        server.shutdown()
+
+
+def test_six_jobs_on_an_empty_cache_download_once(hub):
+    with ThreadPoolExecutor(6) as jobs:
+        names = set(jobs.map(prepare, ["cifar100"] * 6, [32] * 6))
+    assert len(open_dataset(names.pop(), Recipe()).splits["test"]) == 6
+    assert hub.asked == list(download.HUB_FILES)
+
+
+@pytest.mark.parametrize("fault", ["page", "half", "stall", "other images"])
+@pytest.mark.fault
+def test_a_failed_download_says_how_to_go_on(hub, monkeypatch, fault):
+    hub.fault = fault
+    monkeypatch.setattr(download, "TIMEOUT_SECONDS", (3, 0.3 if fault == "stall" else 10))
+    if fault == "other images":
+        BUILT_IN["cifar100"] = BUILT_IN["cifar100"].model_copy(update={"digest": "0" * 64})
+    with pytest.raises(Refusal, match=r"(?s)--data PATH.*cnnvit run demo"):
+        prepare("cifar100", 32)
+    assert [p.name for p in Path(os.environ["CNNVIT_CACHE"]).glob("*/*") if p.is_dir()] == []
+
+
+def cifar10(folder):
+    (inner := folder / "cifar-10-batches-py").mkdir(parents=True)
+    files = {"batches.meta": {b"label_names": FINE}}
+    train = [tuple(part[n::5] for part in SPLITS["train"]) for n in range(5)]
+    names = [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]
+    for name, (images, labels) in zip(names, [*train, SPLITS["test"]], strict=True):
+        pixels = images.transpose(0, 3, 1, 2).reshape(len(labels), -1)
+        files[name] = {b"data": pixels, b"labels": labels.tolist()}
+    for name, content in files.items():
+        (inner / name).write_bytes(pickle.dumps(content, protocol=2))
+    with tarfile.open(path := folder / "cifar-10-python.tar.gz", "w:gz") as archive:
+        archive.add(inner, inner.name)
+    return path
+
+
+def test_cifar10s_layout_gives_the_same_images(tmp_path):
+    packed, wanted = cifar10(tmp_path / "cifar10"), prepare(str(parquet(tmp_path / "p")), 32)
+    found = [prepare(str(path), 32) for path in (packed, packed.parent)]
+    assert [name.digest for name in found] == [wanted.digest] * 2
+    assert [name.name for name in found] == ["cifar-10-python", "own-cifar10"]
+
+
+def test_an_archive_is_downloaded_once_and_known_by_its_checksum(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "hub_cifar10", lambda _: None)
+    served = cifar10(tmp_path / "served")
+    url = f"{os.environ['HF_ENDPOINT']}/{served.name}"
+    monkeypatch.setitem(ARCHIVES, "cifar10", (url, "0" * 32))
+    with pytest.raises(Refusal, match=r"(?s)wrong checksum.*--data PATH"):
+        prepare("cifar10", 32)
+    monkeypatch.setitem(ARCHIVES, "cifar10", (url, hashlib.md5(served.read_bytes()).hexdigest()))
+    assert {prepare(data, 32).name for data in ("cifar10", "cifar10", str(served))} == {"cifar10"}
+    assert hub.asked == [served.name] * 2
+
+
+@pytest.mark.skipif("CNNVIT_TEST_DATA" not in os.environ, reason="CNNVIT_TEST_DATA is not set")
+def test_real_cifar100():
+    name = prepare(str(Path(os.environ["CNNVIT_TEST_DATA"]) / "cifar100"), 32)
+    assert name == BUILT_IN["cifar100"]
+    data = open_dataset(name, load_study("paper").recipe)
+    per_class = {split: set(np.bincount(part.labels)) for split, part in data.splits.items()}
+    assert per_class == {"train": {450}, "validation": {50}, "test": {100}}
+    means = data.splits["test"].images.mean(axis=(0, 1, 2)) / 255
+    assert means == pytest.approx([0.50879641, 0.48739301, 0.44194221], abs=1e-7)
+    assert (data.classes[26], len(set(data.groups))) == ("crab", 20)
+
+
+@given(st.lists(st.integers(1, 60), min_size=2, max_size=6), st.integers(0, 2**16))
+@pytest.mark.fault
+def test_the_split_is_stratified_and_ignores_order(counts, seed):
+    rng, labels = np.random.default_rng(seed), np.repeat(range(len(counts)), counts)
+    hashes, order = [rng.bytes(32) for _ in labels], rng.permutation(len(labels))
+    held = hold_out(labels, hashes, 0.1, seed)
+    assert (hold_out(labels[order], [hashes[i] for i in order], 0.1, seed) == held[order]).all()
+    for count, kept in zip(counts, np.bincount(labels, held), strict=True):
+        assert abs(kept - 0.1 * count) < 1 and kept < count
+
+
+def test_published_data_is_split_without_regard_to_copies(tmp_path, monkeypatch):
+    images, labels = SPLITS["train"]
+    mirrored = np.concatenate([images[:15], images[:15, :, ::-1]])
+    monkeypatch.setitem(SPLITS, "train", (mirrored, labels))
+    digest = prepare(str(path := cifar10(tmp_path / "own")), 32).digest
+
+    def held():
+        data = open_dataset(DataName(name="own", digest=digest, classes=2), Recipe())
+        return len(data.splits["validation"]), data.keeps_copies
+
+    assert held() == (6, True)
+    with monkeypatch.context() as patch:
+        patch.setattr("cnnvit.data.dataset.PUBLISHED", (digest,))
+        assert held() == (3, False)
+    monkeypatch.setitem(
+        ARCHIVES, "cifar10", (path.name, hashlib.md5(path.read_bytes()).hexdigest())
+    )
+    assert prepare(str(path), 32).name == "cifar10" and held() == (3, False)
+
+
+def test_an_earlier_edition_of_the_cache_serves_only_built_in_data(hub, tmp_path, monkeypatch):
+    own = str(cifar10(tmp_path / "own"))
+    monkeypatch.setattr("cnnvit.data.dataset.PUBLISHED", (BUILT_IN["cifar100"].digest,))
+    with monkeypatch.context() as patch:
+        patch.setattr("cnnvit.data.cache.EDITION", "earlier")
+        split = open_dataset(prepare("cifar100", 32), Recipe()).split_digest
+    folder = tmp_path / f"another-cache/images-v2/{BUILT_IN['cifar100'].digest[:16]}-32px"
+    for index in (folder / "train.npz", folder / "test.npz"):  # as the first release wrote them
+        with np.load(index) as stored:
+            kept = {key: stored[key] for key in ("labels", "hashes")}
+        np.savez(index, **kept)
+    assert open_dataset(prepare("cifar100", 32), Recipe()).split_digest == split
+    assert hub.asked == list(download.HUB_FILES)
+
+    monkeypatch.delitem(BUILT_IN, "cifar100")
+    with monkeypatch.context() as patch:
+        patch.setattr("cnnvit.data.cache.EDITION", "earlier")
+        patch.setattr("cnnvit.data.decoding.resize", lambda pixels, _: pixels * 0)
+        prepare(own, 32)
+    assert open_dataset(prepare(own, 32), Recipe()).splits["test"].images.any()
