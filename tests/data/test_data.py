@@ -1,20 +1,15 @@
 import hashlib
-import io
-import json
 import os
 import pickle
-import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
+from cifar_files import FINE, SPLITS, cifar10, packed, parquet, unpacked
 from hypothesis import given, strategies as st
-from PIL import Image
 
 from cnnvit.data.cache import prepare
 from cnnvit.data.dataset import open_dataset
@@ -25,54 +20,10 @@ from cnnvit.study.datasets import ARCHIVES, BUILT_IN, DataName
 from cnnvit.study.load import load_study
 from cnnvit.study.recipe import Recipe
 
-FINE, COARSE = ["ant", "bee", "cat"], ["insects", "mammals"]
-RNG = np.random.default_rng(0)
-SPLITS = {
-    split: (RNG.integers(256, size=(count, 32, 32, 3), dtype=np.uint8), np.arange(count) % 3)
-    for split, count in (("train", 30), ("test", 6))
-}
-
 
 @pytest.fixture(autouse=True)
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("CNNVIT_CACHE", str(tmp_path / "cache"))
-
-
-def parquet(folder):
-    """In another order than the archive's."""
-    folder.mkdir()
-    features = {"fine_label": {"names": FINE}, "coarse_label": {"names": COARSE}}
-    for split, (images, labels) in SPLITS.items():
-        cells = []
-        for image in images[::-1]:
-            Image.fromarray(image).save(png := io.BytesIO(), format="png")
-            cells.append({"bytes": png.getvalue(), "path": None})
-        columns = {"img": cells, "fine_label": labels[::-1], "coarse_label": labels[::-1] // 2}
-        table = pa.table(
-            columns, metadata={"huggingface": json.dumps({"info": {"features": features}})}
-        )
-        pq.write_table(table, folder / f"{split}-00000-of-00001.parquet")
-    return folder
-
-
-def unpacked(folder):
-    (inner := folder / "cifar-100-python").mkdir(parents=True)
-    files = {"meta": {b"fine_label_names": FINE, b"coarse_label_names": COARSE}}
-    for split, (images, labels) in SPLITS.items():
-        files[split] = {
-            b"data": images.transpose(0, 3, 1, 2).reshape(len(labels), -1),
-            b"fine_labels": labels.tolist(),
-            b"coarse_labels": (labels // 2).tolist(),
-        }
-    for name, content in files.items():
-        (inner / name).write_bytes(pickle.dumps(content, protocol=2))
-    return folder
-
-
-def packed(folder):
-    with tarfile.open(path := unpacked(folder) / "cifar-100-python.tar.gz", "w:gz") as archive:
-        archive.add(folder / "cifar-100-python", "cifar-100-python")
-    return path
 
 
 def test_every_form_of_the_same_images_is_one_data_set(tmp_path, monkeypatch):
@@ -180,21 +131,6 @@ def test_a_failed_download_says_how_to_go_on(hub, monkeypatch, fault):
     with pytest.raises(Refusal, match=r"(?s)--data PATH.*cnnvit run demo"):
         prepare("cifar100", 32)
     assert [p.name for p in Path(os.environ["CNNVIT_CACHE"]).glob("*/*") if p.is_dir()] == []
-
-
-def cifar10(folder):
-    (inner := folder / "cifar-10-batches-py").mkdir(parents=True)
-    files = {"batches.meta": {b"label_names": FINE}}
-    train = [tuple(part[n::5] for part in SPLITS["train"]) for n in range(5)]
-    names = [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]
-    for name, (images, labels) in zip(names, [*train, SPLITS["test"]], strict=True):
-        pixels = images.transpose(0, 3, 1, 2).reshape(len(labels), -1)
-        files[name] = {b"data": pixels, b"labels": labels.tolist()}
-    for name, content in files.items():
-        (inner / name).write_bytes(pickle.dumps(content, protocol=2))
-    with tarfile.open(path := folder / "cifar-10-python.tar.gz", "w:gz") as archive:
-        archive.add(inner, inner.name)
-    return path
 
 
 def test_cifar10s_layout_gives_the_same_images(tmp_path):
