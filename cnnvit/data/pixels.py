@@ -12,7 +12,7 @@ from io import BytesIO
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -31,6 +31,7 @@ UPRIGHT = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRAN
 UPRIGHT |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 DEPTHS = (8, 10, 12, 14, 16, 20, 24, 32)
 WIDENED = (4, 16, 64, 256, 257)  # levels this far apart are 8 bits that were made deeper
+LONGEST_SIDE = 1_000_000  # resizing takes memory for each row and column, however few the pixels
 UNKNOWN = "empty, damaged, or in a format that needs converting to JPEG"
 HEIC = re.compile(rb"(?s).{4}ftyp(?!avi)(?!mif1.{4,24}avif)")
 UNREADABLE = (
@@ -42,22 +43,29 @@ UNREADABLE = (
     Image.DecompressionBombError,
 )
 warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # of odd EXIF, in no named file
+PngImagePlugin.MAX_TEXT_CHUNK = 2**26  # a scanner's colour profile exceeds the default of 1 MiB
 Image.preinit()
 
 
-def decode(file: IO[bytes] | Path, reading: int = READING) -> Array:
+def decode(file: IO[bytes] | Path, reading: int = READING, depth: int | None = None) -> Array:
     """(height, width, 3) uint8."""
     import numpy as np
 
-    return np.asarray(picture(file, reading))
+    return np.asarray(picture(file, reading, depth))
 
 
-def picture(file: IO[bytes] | Path, reading: int = READING) -> Image.Image:
-    """In RGB, as it looks. Pillow refuses an image of over 178 megapixels."""
+def picture(
+    file: IO[bytes] | Path, reading: int = READING, depth: int | None = None
+) -> Image.Image:
+    """In RGB, as it looks. Pillow refuses an image of over 178 megapixels.
+
+    `depth` is the data set's, as `depth_of` gives it, for deep grey that declares none. Without
+    it, such an image gets the least depth that holds its own values.
+    """
     data = file.read_bytes() if isinstance(file, Path) else file.read()
     image, orientation = _open(data)
     if image.mode[0] in "IF":  # deep grey, which Pillow would clip to white
-        image = _eight_bits(image, data[:1000], reading)
+        image = _eight_bits(image, data, reading, depth)
     if image.has_transparency_data and reading > 1:
         image = _flattened(image.convert("RGBA"))
     if orientation in UPRIGHT:
@@ -79,6 +87,8 @@ def _open(data: bytes) -> tuple[Image.Image, Any]:
         if EXIF not in data:
             raise ValueError(UNKNOWN) from None
         return _open(data.replace(EXIF, b"hidden"))[0], _orientation(data.partition(EXIF)[2])
+    if max(image.size) > LONGEST_SIDE:
+        raise ValueError(f"it has a side of {max(image.size):,} pixels, over {LONGEST_SIDE:,}")
     image.load()  # which turns a TIFF upright
     with suppress(Exception):  # Pillow raises many kinds here
         return image, image.getexif()[ORIENTATION]
@@ -88,7 +98,8 @@ def _open(data: bytes) -> tuple[Image.Image, Any]:
 def _orientation(exif: bytes) -> int | None:
     """Read by hand, since Pillow gives up at the first damaged field."""
     with suppress(struct.error, TypeError):
-        order = "<" if (exif := exif.removeprefix(EXIF))[:2] == b"II" else ">"
+        exif = exif.removeprefix(EXIF)
+        order = "<" if exif.startswith(b"II") else ">"
         (start,) = struct.unpack_from(f"{order}I", exif, 4)
         for field in range(*struct.unpack_from(f"{order}H", exif, start)):
             tag, _, _, value = struct.unpack_from(f"{order}HHIH", exif, start + 2 + 12 * field)
@@ -107,31 +118,91 @@ def _flattened(image: Image.Image) -> Image.Image:
     return black if 100 * (np.array(white) < 224).sum() < (np.array(black) > 31).sum() else white
 
 
-def _eight_bits(image: Image.Image, head: bytes, reading: int) -> Image.Image:
+def undeclared_range(file: IO[bytes]) -> tuple[float, float] | None:
+    """The range of a deep grey image that declares no depth. None for any other image."""
+    data = file.read(26)
+    is_deep_png = data.startswith(b"\x89PNG") and data[24:] == b"\x10\0"
+    if not (is_deep_png or data.startswith((b"II", b"MM", b"P2", b"P5", b"Pf"))):
+        return None
+    data += file.read()
+    if Image.open(BytesIO(data), formats=FORMATS).mode[0] not in "IF":
+        return None
+    image, _ = _open(data)
+    if _declared_depths(image, data):
+        return None
+    values = _grey_values(image)
+    if image.mode == "F":
+        return float(values.min()), float(values.max())
+    return _whole_range(image, values, may_be_widened=True)
+
+
+def depth_of(lowest: float, highest: float, likely: Sequence[int] = ()) -> int:
+    """The bits that hold this range, as a negative number if the values are signed."""
+    top = max(highest, -1 - lowest)
+    bits = next((bits for bits in (*likely, *DEPTHS) if top < 2**bits), 32)
+    if lowest >= -(2**bits) / 16:  # noise around black
+        return bits
+    return -16 if 2**14 <= top < 2**15 else -(bits + 1)
+
+
+def _declared_depths(image: Image.Image, data: bytes) -> list[int]:
+    head = data[:1000]
+    significant = re.search(rb"(?s)^.PNG.*?\0\0\0\x01sBIT(.)", head)
+    if significant:
+        return [significant[1][0], 16]  # its values should fill 16 bits, but not all writers agree
+    if head.startswith((b"P2", b"P5")) and not re.search(rb"\s65535\s", head):
+        return [16]  # Pillow has scaled it by its maxval
+    tags = getattr(image, "tag_v2", {})
+    stored_bits, _ = _sample_type(image)
+    return [bits for bits in DEPTHS if tags.get(MOST) == (2**bits - 1,) or stored_bits == bits < 16]
+
+
+def _sample_type(image: Image.Image) -> tuple[int, bool]:
+    """A TIFF's bits a pixel, and whether they are signed whole numbers."""
+    tags = getattr(image, "tag_v2", {})
+    return tags.get(BITS, [0])[0], tags.get(SIGNED) == (2,)
+
+
+def _grey_values(image: Image.Image) -> Array:
+    import numpy as np
+
+    values = np.nan_to_num(np.array(image), posinf=0, neginf=0)
+    if image.mode == "I" and _sample_type(image) == (32, False):
+        return values.view(np.uint32)  # Pillow gives it a sign
+    return values
+
+
+def _whole_range(image: Image.Image, values: Array, may_be_widened: bool) -> tuple[int, int]:
+    """The lowest and highest value, or a wider range where the image shows that it has one."""
+    import numpy as np
+
+    levels = np.unique(values).astype(np.int64)
+    lowest, highest = int(levels[0]), int(levels[-1])
+    step = int(np.gcd.reduce(levels))
+    if may_be_widened and len(levels) > 16 and step in WIDENED:
+        highest = max(highest, (255 if lowest >= 0 else 127) * step)
+    if _sample_type(image) == (16, True):
+        lowest = min(lowest, -1 - highest, -256)
+    return lowest, highest
+
+
+def _eight_bits(image: Image.Image, data: bytes, reading: int, depth: int | None) -> Image.Image:
     """Scales by the depth, never by the image's own range, so that dark images stay dark."""
     import numpy as np
 
     if image.mode[0] == "I" and reading == 1:
         return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    tags, values = getattr(image, "tag_v2", {}), np.nan_to_num(np.array(image), posinf=0, neginf=0)
-    stored = *tags.get(BITS, ()), *tags.get(SIGNED, [1])
-    values = values.view(np.uint32) if stored == (32, 1) else values  # Pillow gives it a sign
-    declared = [b for b in DEPTHS if tags.get(MOST) == (2**b - 1,) or stored[0] == b < 16]
-    if sbit := re.search(rb"(?s)^.PNG.*?\0\0\0\x01sBIT(.)", head):
-        declared = [sbit[1][0], 16]  # its values should fill 16 bits, but not all writers agree
-    elif image.mode == "F" and np.abs(values).max() < 2:  # 0 to 1, give or take
-        values, declared = (values * 65535).clip(-65535, 65535), [16]
-    elif head[:2] in (b"P2", b"P5") and not re.search(rb"\s65535\s", head):
-        declared = [16]  # Pillow has scaled it by its maxval
-    levels = np.unique(values).astype(np.int64)
-    top = max(levels[-1], -1 - levels[0])
-    if not declared and len(levels) > 16 and (step := np.gcd.reduce(levels)) in WIDENED:
-        top = max(top, (255 if levels[0] >= 0 else 127) * step)
-    span = 2 ** next((bits for bits in (*declared, *DEPTHS) if top < 2**bits), 32)
-    low = 0
-    if stored == (16, 2) or levels[0] < -span / 16:  # signed, so 0 is mid-grey
-        low, span = (-(2**15), span) if 2**14 <= top < 2**15 else (-span, 2 * span)
-    grey = ((values.astype(float) - low) * 256 / span).clip(0, 255).astype(np.uint8)
+    values = _grey_values(image)
+    declared = _declared_depths(image, data)
+    if declared or depth is None:
+        if image.mode == "F" and np.abs(values).max() < 2:  # 0 to 1, give or take
+            values = (values * 65535).clip(-65535, 65535)
+            declared = [16]
+        depth = depth_of(*_whole_range(image, values, may_be_widened=not declared), declared)
+    span = 2 ** abs(depth)
+    black = -span / 2 if depth < 0 else 0
+    grey = ((values.astype(float) - black) * 256 / span).clip(0, 255).astype(np.uint8)
+    tags = getattr(image, "tag_v2", {})
     scaled = Image.fromarray(255 - grey if tags.get(PHOTOMETRIC) == 0 else grey)
     if "transparency" in image.info:
         scaled.putalpha(Image.fromarray(values != image.info["transparency"]))
