@@ -7,9 +7,11 @@ from datetime import timedelta
 from pathlib import Path
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+# The folder above hub/ holds the user's access token.
 OFFLINE = (
     "To work offline, run this study once on a machine that is online, and copy its folder "
-    "~/.cache/huggingface here. Or give each model 'weights: FILE' in a study file."
+    "~/.cache/huggingface/hub to the same place here. Or give each model 'weights: FILE' in a "
+    "study file."
 )
 
 

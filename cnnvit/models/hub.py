@@ -1,28 +1,72 @@
-"""Whether the Hugging Face Hub answers, and what is here already. This needs no torch."""
+"""Fetches checkpoints from the Hugging Face Hub into its client's cache. This needs no torch."""
 
-from functools import cache
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
-import requests
-from huggingface_hub import constants, try_to_load_from_cache
+from huggingface_hub import (
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
-CONNECT_SECONDS = 5
-FILES = ("model.safetensors", "pytorch_model.bin")
+from cnnvit.errors import Refusal
+
+SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
 
 
-@cache
-def in_reach() -> bool:
-    """If it is not, the Hub's client is told so. It would try each checkpoint for a minute."""
-    try:
-        if not constants.HF_HUB_OFFLINE:
-            requests.head(constants.ENDPOINT, timeout=CONNECT_SECONDS)
-    except requests.ConnectionError:
-        constants.HF_HUB_OFFLINE = True
-    except requests.RequestException:  # it is there, if slow
-        pass
-    return not constants.HF_HUB_OFFLINE
+def cached_file(repository: str) -> Path | None:
+    for name in (SAFETENSORS, PICKLE):
+        found = try_to_load_from_cache(repository, name)
+        if isinstance(found, str):
+            return Path(found)
+    return None
 
 
 def is_fetched(repository: str) -> bool:
-    found = (try_to_load_from_cache(repository, file) for file in FILES if repository)
-    return any(isinstance(path, str) and Path(path).is_file() for path in found)
+    return bool(repository) and cached_file(repository) is not None
+
+
+def fetch(repository: str) -> Path:
+    """The file of a repository's weights. One that is in the cache costs no request."""
+    cached = cached_file(repository)
+    if cached:
+        return cached
+    try:
+        return Path(hf_hub_download(repository, _file_name(repository)))
+    except Exception as error:  # each version of the Hub's client has another HTTP library's errors
+        raise Refusal(_why_not(repository, error)) from error
+
+
+def _file_name(repository: str) -> str:
+    """Asks once which file there is. Offline, this fails at once, while a download would retry."""
+    try:
+        get_hf_file_metadata(hf_hub_url(repository, SAFETENSORS))
+    except EntryNotFoundError:
+        return PICKLE
+    except HfHubHTTPError:
+        pass  # The Hub answers, and the download knows which answers are worth waiting out.
+    return SAFETENSORS
+
+
+def _why_not(repository: str, error: BaseException) -> str:
+    url = urlsplit(hf_hub_url(repository, SAFETENSORS))
+    route = f"from {url.hostname}"
+    if getproxies().keys() & {url.scheme, "all"} and not proxy_bypass(url.netloc):
+        route += " through the proxy"  # its address may hold a password
+    # The client reports many causes as a file that is missing from the cache.
+    if isinstance(error, FileNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, HfHubHTTPError):
+        cause = f"HTTP {error.response.status_code}"
+        if error.response.status_code == 429:
+            cause += ": too many requests. Try again later, or log in with `hf auth login`"
+    else:
+        cause = f"{type(error).__name__}: {error}".rstrip(".")
+    return f"Could not fetch {repository} {route} ({cause})."
+
+
+def in_reach() -> bool:
+    return True

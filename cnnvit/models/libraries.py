@@ -14,15 +14,17 @@ from cnnvit.study.recipe import Normalisation
 LOADING_ARGS = {"weights", "pretrained", "checkpoint_path", "pretrained_cfg_overlay"}
 # These two have extra training heads, and their published weights expect rescaled pixels.
 INCEPTIONS = ("googlenet", "inception_v3")
+FETCH_ELSEWHERE = "You can also download the weights elsewhere, and write 'weights: FILE'."
 
 
 def _library(library: str, name: str) -> Any:
     """The library, once it is known to have this model."""
-    try:
-        module = import_module("torchvision.models" if library == "torchvision" else library)
-    except ModuleNotFoundError:
-        raise Refusal(f"{library}:{name} needs {library}: pip install {library}") from None
-    known = module.list_models(module) if library == "torchvision" else module.list_models()
+    if library == "timm":
+        module = import_module("timm")
+        known = module.list_models()
+    else:
+        module = import_module("torchvision.models")
+        known = module.list_models(module)  # only the classifiers
     if name not in known:
         raise Refusal(f"{library} has no {name!r}. {nearest(name, known)}")
     return module
@@ -30,7 +32,8 @@ def _library(library: str, name: str) -> Any:
 
 def library_maker(library: str, name: str, size: int, pretrained: bool) -> Callable[..., nn.Module]:
     """A call that builds the model with random weights, for images of this size."""
-    module, defaults = _library(library, name), {}
+    module = _library(library, name)
+    defaults = {}
     if library == "timm":
         settings = module.get_pretrained_cfg(name)
         if settings and settings.fixed_input_size:
@@ -44,29 +47,26 @@ def library_maker(library: str, name: str, size: int, pretrained: bool) -> Calla
 
 
 def published_pairs(library: str, name: str) -> dict[str, Normalisation]:
-    """Each tag, and the mean and deviation that its weights were trained with."""
+    """Each tag, and the mean and standard deviation that its weights were trained with."""
     module = _library(library, name)
     if library == "timm":
         tagged = module.list_pretrained(f"{name}.*")
         found = {full.partition(".")[2]: module.get_pretrained_cfg(full) for full in tagged}
     else:
         found = {weights.name: weights.transforms() for weights in module.get_model_weights(name)}
-    # A checkpoint of grey images has one value for all channels.
-    return {
-        tag: Normalisation(mean=(*each.mean,) * (n := 3 // len(each.mean)), std=(*each.std,) * n)
-        for tag, each in found.items()
-        if len(each.mean) in (1, 3)
-    }
+    normalisations = {}
+    for tag, inputs in found.items():
+        if len(inputs.mean) == 3:
+            normalisations[tag] = Normalisation(mean=tuple(inputs.mean), std=tuple(inputs.std))
+        elif len(inputs.mean) == 1:  # trained on grey images
+            mean, std = tuple(inputs.mean), tuple(inputs.std)
+            normalisations[tag] = Normalisation(mean=3 * mean, std=3 * std)
+    return normalisations
 
 
 def published_weights(library: str, name: str, tag: str, size: int) -> dict[str, Tensor]:
-    """Downloaded by the library into its own cache, and adapted by it where it can."""
+    """Downloaded into the library's own cache, and adapted by it where it can."""
     tags = published_pairs(library, name)
-    if library == "timm":
-        load = partial(library_maker(library, name, size, True), pretrained_cfg=tag)
-        load = partial(load, pretrained=True)
-    else:
-        load = partial(_library(library, name).get_model, name, weights=tag)
     if tag not in tags:
         raise Refusal(
             f"{library}:{name} has no weights tagged {tag!r}. Give a weights file, or an exact "
@@ -74,14 +74,28 @@ def published_weights(library: str, name: str, tag: str, size: int) -> dict[str,
         )
     try:
         if library == "timm":
-            from cnnvit.models.hub import in_reach  # the Hub's client is slow to import
-
-            in_reach()
-        tensors = load().state_dict()
-    except Exception as error:  # each library, and each version of its HTTP client, has its own
+            model = _pretrained_timm(name, tag, size)
+        else:
+            model = _library(library, name).get_model(name, weights=tag)
+    except Refusal as error:
+        raise Refusal(f"{error} {FETCH_ELSEWHERE}") from error
+    except Exception as error:  # from the network, a damaged file, or weights that do not fit
         raise Refusal(
-            f"Could not fetch {library}:{name}'s weights {tag} ({str(error)[:200]}). Check the "
-            "network, or download them elsewhere and write 'weights: FILE'."
+            f"Could not load {library}:{name}'s weights {tag} ({str(error)[:200]}). "
+            f"{FETCH_ELSEWHERE}"
         ) from error
     extra = ("AuxLogits.", "aux1.", "aux2.") if name in INCEPTIONS else ()
-    return {key: value for key, value in tensors.items() if not key.startswith(extra)}
+    return {key: value for key, value in model.state_dict().items() if not key.startswith(extra)}
+
+
+def _pretrained_timm(name: str, tag: str, size: int) -> nn.Module:
+    from cnnvit.models.hub import fetch  # the Hub's client is slow to import
+
+    repository = _library("timm", name).get_pretrained_cfg(f"{name}.{tag}").hf_hub_id
+    source = {}
+    if repository:
+        # Left to itself, timm asks the Hub even for a file that is in the cache. Its custom
+        # loaders are for the authors' own formats, and the Hub holds plain tensors.
+        source = {"file": str(fetch(repository)), "custom_load": False}
+    make = library_maker("timm", name, size, pretrained=True)
+    return make(pretrained=True, pretrained_cfg=tag, pretrained_cfg_overlay=source)
