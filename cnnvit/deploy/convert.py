@@ -1,12 +1,13 @@
-"""A PyTorch model -> an ONNX file that gives the same logits -> its int8 forms."""
+"""Converts a PyTorch model to an ONNX file that gives the same logits, and that file to int8."""
 
 import copy
 import io
 import logging
+import math
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, suppress
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,8 @@ METHODS = ("static", "dynamic")
 TOLERANCE = 1e-3  # of the largest logit; a faithful file is within about 1e-6
 TRACED_BATCH = 2
 CALIBRATION_BATCH = 8
+EIGHT_BIT_TYPES = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
+FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 Traces = dict[str, torch.onnx.ONNXProgram]
 
 
@@ -30,29 +33,37 @@ class Unconvertible(Exception):
     """Why this model has no such file. It does not stop a study."""
 
 
-def _is_disk(link: BaseException, outermost: BaseException) -> bool:
-    return isinstance(link, OSError) and (link is outermost or link.errno in NO_ROOM)
+def _outside_cause(error: Exception) -> BaseException | None:
+    """The converters wrap even a full disk or Ctrl-C, which are no failure of the model's."""
+    if isinstance(error, OSError):
+        return error
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, KeyboardInterrupt | MemoryError):
+            return cause
+        if isinstance(cause, OSError) and cause.errno in NO_ROOM:
+            return cause
+        cause = cause.__cause__ or cause.__context__
+    return None
 
 
 @contextmanager
 def _converting() -> Iterator[None]:
     """The converters print pages of advice, and raise whatever a model's own code leads them to."""
-    before = logging.root.manager.disable
+    level_before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             yield
     except Exception as error:
-        link: BaseException | None = error
-        while link:  # they wrap even what is this machine's doing, which must not be stored
-            if isinstance(link, KeyboardInterrupt | MemoryError) or _is_disk(link, error):
-                raise link from None
-            link = link.__cause__ or link.__context__
+        outside = _outside_cause(error)
+        if outside is not None:
+            raise outside from None
         cause = error.__cause__ or error
-        told = next(iter(str(cause).strip().splitlines()), "")
-        raise Unconvertible(f"{type(cause).__name__}: {told[:200]}") from error
+        first_line = str(cause).strip().partition("\n")[0]
+        raise Unconvertible(f"{type(cause).__name__}: {first_line[:200]}") from error
     finally:
-        logging.disable(before)
+        logging.disable(level_before)
 
 
 def _trace(model: nn.Module, inputs: Array) -> torch.onnx.ONNXProgram:
@@ -70,45 +81,52 @@ def _trace(model: nn.Module, inputs: Array) -> torch.onnx.ONNXProgram:
     return program
 
 
+def _serialise(trace: torch.onnx.ONNXProgram, weights: dict[str, torch.Tensor]) -> bytes:
+    """The traced graph with these weights. The trace itself stays as it was."""
+    program = copy.copy(trace)
+    program.model = trace.model.clone()
+    program.apply_weights(weights)
+    program.optimize()
+    proto = program.model_proto
+    for part in (proto.graph, *proto.graph.node, *proto.graph.value_info):
+        part.ClearField("metadata_props")  # stack traces, with this machine's paths
+    return proto.SerializeToString()
+
+
 def to_onnx(model: nn.Module, inputs: Array, traces: Traces | None = None, key: str = "") -> bytes:
     """For any batch size. `model` is on the CPU, in evaluation mode.
 
     Tracing takes seconds, so `traces` keeps the last one for more weights under the same `key`.
     The file is checked on `inputs`, real images: on noise, a network may leave whole layers idle.
     """
-    checked, traces = (inputs[:1], inputs), {} if traces is None else traces
+    if traces is None:
+        traces = {}
     weights = {**dict(model.named_buffers()), **model.state_dict()}
     with _converting():
-        if key not in traces or traces[key].model.graph.initializers.keys() - weights.keys():
+        # A trace that holds other tensors than the weights would carry another seed's values.
+        reusable = key in traces and traces[key].model.graph.initializers.keys() <= weights.keys()
+        if not reusable:
             traces.clear()
             traces[key] = _trace(model, inputs)
-        program = copy.copy(traces[key])
-        program.model = (traced := program.model).clone()
-        with suppress(AttributeError):  # so that new nodes are numbered as without the clone
-            program.model.graph._name_authority = copy.deepcopy(traced.graph._name_authority)
-        program.apply_weights(weights)
-        program.optimize()
-        proto = program.model_proto
-        for part in (proto.graph, *proto.graph.node, *proto.graph.value_info):
-            part.ClearField("metadata_props")  # stack traces, with this machine's paths
-        content = proto.SerializeToString()
-        exported = open_model(content)
-        outputs = [exported(images) for images in checked]
-    for images, theirs in zip(checked, outputs, strict=True):
+        content = _serialise(traces[key], weights)
+        exported = open_model(content, torch.get_num_threads())
+        checks = [(images, exported(images)) for images in (inputs[:1], inputs)]
+    for images, found in checks:
         with torch.no_grad():
-            ours = model(torch.from_numpy(images)).numpy()
-        gap = np.abs(theirs - ours).max() if theirs.shape == ours.shape else np.inf
-        if not gap <= TOLERANCE * max(1, np.abs(ours).max()):
+            expected = model(torch.from_numpy(images)).numpy()
+        gap = np.abs(found - expected).max() if found.shape == expected.shape else np.inf
+        if not gap <= TOLERANCE * max(1, np.abs(expected).max()):  # NaN fails too
             raise Unconvertible(f"its logits differ from PyTorch's by {gap:.2g}")
     return content
 
 
 class _Batches(quantization.CalibrationDataReader):  # type: ignore[misc]
     def __init__(self, inputs: Array) -> None:
-        self.left = iter(np.array_split(inputs, -(-len(inputs) // CALIBRATION_BATCH)))
+        batches = np.array_split(inputs, math.ceil(len(inputs) / CALIBRATION_BATCH))
+        self.feeds = ({"images": batch} for batch in batches)
 
     def get_next(self) -> dict[str, Array] | None:
-        return None if (batch := next(self.left, None)) is None else {"images": batch}
+        return next(self.feeds, None)
 
 
 def to_int8(content: bytes, method: str, inputs: Array) -> bytes:
@@ -118,16 +136,34 @@ def to_int8(content: bytes, method: str, inputs: Array) -> bytes:
     was measured here would not hold there.
     """
     with tempfile.TemporaryDirectory() as scratch, _converting():
-        plain, small = Path(scratch, "plain.onnx"), Path(scratch, "small.onnx")
+        fp32_file = Path(scratch, "fp32.onnx")
+        int8_file = Path(scratch, "int8.onnx")
         proto = onnx.load_from_string(content)
         proto.graph.ClearField("value_info")  # the quantiser transposes weights, and infers anew
-        onnx.save(proto, plain)
+        onnx.save(proto, fp32_file)
         options = {"per_channel": True, "reduce_range": True}
         if method == "static":
             unsigned = quantization.QuantType.QUInt8
-            batches = _Batches(inputs)
-            quantization.quantize_static(plain, small, batches, activation_type=unsigned, **options)
+            quantization.quantize_static(
+                fp32_file, int8_file, _Batches(inputs), activation_type=unsigned, **options
+            )
         else:  # ONNX Runtime's dynamic convolutions are slower than fp32's
-            quantization.quantize_dynamic(plain, small, ["MatMul"], **options)
-        open_model(small)(inputs[:1])
-        return small.read_bytes()
+            quantization.quantize_dynamic(fp32_file, int8_file, ["MatMul"], **options)
+        open_model(int8_file, threads=1)(inputs[:1])
+        return int8_file.read_bytes()
+
+
+def int8_share(content: bytes) -> float:
+    """The share of a file's weights that are stored in 8 bits.
+
+    Vectors do not count: biases stay wide in any int8 file, and quantising adds scales.
+    """
+    eight_bit = floating = 0
+    for tensor in onnx.load_from_string(content).graph.initializer:
+        if sum(length > 1 for length in tensor.dims) < 2:
+            continue
+        if tensor.data_type in EIGHT_BIT_TYPES:
+            eight_bit += math.prod(tensor.dims)
+        elif tensor.data_type in FLOAT_TYPES:
+            floating += math.prod(tensor.dims)
+    return eight_bit / max(1, eight_bit + floating)

@@ -1,6 +1,7 @@
 """Labels images with the exported model beside this file, or times the models beside it.
 
-It needs only: pip install onnxruntime numpy pillow   (and for HEIC photos, pillow-heif)
+It needs only: pip install onnxruntime numpy pillow
+HEIC photos also need pillow-heif, whose wheels are under the GPL.
 """
 
 # This file is an export's predict.py. There, each of cnnvit's modules that it imports is written
@@ -25,6 +26,9 @@ from typing import Any
 
 from cnnvit.data.pixels import SUFFIXES, UNREADABLE, is_litter, normalised, picture, resize
 from cnnvit.stopwatch import TURNS, Model, own_peak_mib, take_turns
+
+# ONNX Runtime sends usage data to Microsoft unless this is set before it is first imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 FORMAT, MODEL, ABOUT, SCRIPT = 1, "model.onnx", "model.json", "predict.py"
 READERS = min(8, os.cpu_count() or 1)  # each may hold a whole photo
@@ -72,7 +76,7 @@ def _images(paths: Sequence[Path]) -> Iterator[Path]:
 def _pixels(path: Path, steps: dict[str, Any]) -> Any:
     if path.is_dir():
         raise ValueError("there is no image in this folder")
-    return resize(picture(path, steps.get("reading", 1)), steps["image_size"])
+    return resize(picture(path, steps.get("reading", 1), steps.get("depth")), steps["image_size"])
 
 
 def predict(folder: Path, paths: Sequence[Path], as_json: bool) -> int:

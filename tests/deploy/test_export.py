@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -21,7 +22,8 @@ from cnnvit.data.dataset import open_dataset
 from cnnvit.data.pixels import decode, normalised, resize
 from cnnvit.data.sources.forms import read_digits
 from cnnvit.deploy import convert, exports, script
-from cnnvit.records.formats import ExportRecord, Trial
+from cnnvit.records.formats import Completion, ExportRecord, Trial
+from cnnvit.records.timings import setting
 from cnnvit.report.sections import answer, deployment
 from cnnvit.study.load import load_study
 from cnnvit.study.recipe import Recipe
@@ -108,7 +110,7 @@ def test_a_file_with_other_logits_is_refused():
 
 
 @pytest.mark.parametrize("has_data", [True, False])
-def test_a_file_is_checked_on_real_images(tmp_path, study, trained, monkeypatch, has_data):
+def test_a_file_is_checked_on_real_images(study, trained, has_data):
     class WrongWhenSmooth(nn.Linear):
         """Noise never shows its fault."""
 
@@ -118,12 +120,11 @@ def test_a_file_is_checked_on_real_images(tmp_path, study, trained, monkeypatch,
             grey = x.std(dim=1).mean() < 0.5 * middle.std()
             return super().forward(x.flatten(1)) + (smooth | grey) * torch.compiler.is_exporting()
 
-    if not has_data:
-        monkeypatch.setenv("CNNVIT_CACHE", str(tmp_path))
     model, job = WrongWhenSmooth(192, 3).eval(), trained.jobs(study)[0]
+    dataset = open_dataset(job.dataset, study.recipe) if has_data else None
     assert convert.to_onnx(model, np.random.default_rng(0).random((16, 3, 8, 8), "f"))
     with pytest.raises(convert.Unconvertible, match="differ from PyTorch's by 1"):
-        convert.to_onnx(model, exports.real_inputs(job, study.recipe))
+        convert.to_onnx(model, exports.real_inputs(dataset, study.recipe))
 
 
 @pytest.mark.parametrize(
@@ -321,3 +322,66 @@ def test_the_script_takes_a_flag_between_paths_and_ends_quietly_when_unread(stor
     )
     os.close(writer)
     assert (done.returncode, done.stderr) == (1, b"")
+
+
+@pytest.mark.parametrize("lacking", ["images", "split"])
+def test_a_run_is_exported_without_its_data(study, store, tmp_path, monkeypatch, lacking):
+    job = store.jobs(study)[0]
+    run = store.own(job)
+    images = open_dataset(job.dataset, study.recipe).splits["test"].images
+    inputs = normalised(images, study.recipe.mean, study.recipe.std)
+    expected = script.open_model(run.export_file("onnx"))(inputs)
+    shutil.rmtree(run / "exports")
+    stages = export_stages(study, "onnx")
+    for stage in stages:
+        (run / f"eval/{stage.name}.json").unlink()
+    if lacking == "images":
+        monkeypatch.setenv("CNNVIT_CACHE", str(tmp_path / "empty"))
+    else:
+        data = run.completion().data.model_copy(update={"split_digest": "0" * 16})
+        reseal(run / "complete.json", Completion, data=data)
+    list(exports.export_runs([(job, run)]))
+    assert run.has_file("onnx") and run.export("int8") is None
+    assert not any(map(run.has_stage, stages))
+    np.testing.assert_array_equal(script.open_model(run.export_file("onnx"))(inputs), expected)
+
+
+def test_a_new_fp32_file_keeps_the_scores_and_timings(study, store):
+    job = store.jobs(study)[0]
+    run = store.own(job)
+    files = [*run.folder.glob("eval/*"), *run.folder.glob("timing/*")]
+    for file in files:
+        os.utime(file, (0, 0))
+    reseal(run / "exports/onnx.json", ExportRecord, checksum="0" * 64)
+    list(exports.export_runs([(job, run)]))
+    assert run.has_file("onnx") and {file.stat().st_mtime for file in files} == {0}
+    (evidence,) = collect(study, store)
+    assert "onnx" in {setting(occasion).runtime for occasion in evidence.timings}
+
+
+def test_the_int8_share_counts_the_weights_of_each_layer():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 16, 8), nn.Flatten(), nn.Linear(16, 5)).eval()
+    images = np.random.default_rng(0).random((8, 3, 8, 8), "f")
+    content = convert.to_onnx(model, images)
+    convolution, head = 3 * 16 * 8 * 8, 16 * 5
+    assert convert.int8_share(content) == 0
+    assert convert.int8_share(convert.to_int8(content, "static", images)) == 1
+    dynamic = convert.to_int8(content, "dynamic", images)
+    assert convert.int8_share(dynamic) == head / (convolution + head)
+
+
+def test_a_cnn_with_only_its_head_quantised_is_not_called_int8(study, store, monkeypatch):
+    def only_dynamic(content, method, inputs):
+        if method == "static":
+            raise convert.Unconvertible("no")
+        return convert.to_int8(content, method, inputs)
+
+    monkeypatch.setattr(exports, "to_int8", only_dynamic)
+    job = next(job for job in store.jobs(study) if job.arch == "cnn")
+    run = store.own(job)
+    (run / "exports/int8.json").unlink()
+    list(exports.export_runs([(job, run)]))
+    assert not run.has_file("int8")
+    reason = run.export("int8").failure
+    assert re.search(r"dynamic quantisation makes only 1?\d% of the weights 8-bit", reason)
