@@ -1,7 +1,11 @@
 """What names a data set, and the built-in ones, whose digests are pinned."""
 
-from cnnvit.study.schema import Study
+from typing import TYPE_CHECKING
+
 from cnnvit.study.values import Frozen
+
+if TYPE_CHECKING:
+    from cnnvit.study.schema import Study
 
 
 class DataName(Frozen):
@@ -91,6 +95,6 @@ def _letters(name: str) -> str:
     return "".join(filter(str.isalnum, name.lower()))
 
 
-def is_other_data(study: Study, datasets: list[DataName]) -> bool:
+def is_other_data(study: "Study", datasets: list[DataName]) -> bool:
     """Whether a study of built-in data was given something else in its place."""
     return set(study.data) <= set(NAMES) and set(study.data) != {d.name for d in datasets}
