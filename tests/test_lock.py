@@ -1,25 +1,25 @@
-"""Locks on a file system whose own locks bind one machine alone, or are missing."""
+"""Locks between the processes of one machine, and between machines."""
 
-import errno
 import os
 import signal
+import socket
 import subprocess
 import sys
+import time
 
 import pytest
 
 from cnnvit import lock
 from cnnvit.errors import Refusal
 
-pytestmark = [pytest.mark.fault, pytest.mark.skipif(os.name != "posix", reason="needs flock")]
+pytestmark = [pytest.mark.fault, pytest.mark.skipif(os.name != "posix", reason="needs signals")]
 
-# Another node of a GPFS cluster: it has its own name, and we do not see its flock.
-ELSEWHERE = """
-import fcntl, pathlib, signal, socket, sys, time
-socket.gethostname, fcntl.flock = lambda: "node2", lambda *_: None
+HOLDER = """
+import pathlib, signal, socket, sys, time
+socket.gethostname = lambda: sys.argv[2]
 signal.signal(signal.SIGINT, signal.default_int_handler)
 from cnnvit import lock
-lock.LEASE_SECONDS = 2
+lock.LEASE_SECONDS = int(sys.argv[3])
 with lock.locked(pathlib.Path(sys.argv[1]), "Busy."):
     print(flush=True)
     for _ in range(600):
@@ -27,15 +27,24 @@ with lock.locked(pathlib.Path(sys.argv[1]), "Busy."):
 """
 
 
-@pytest.fixture
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 2)
+def hold(folder, monkeypatch, host, lease_seconds):
+    monkeypatch.setattr(lock, "LEASE_SECONDS", lease_seconds)
     monkeypatch.setattr(lock, "WAIT_SECONDS", 1)
-    words = [sys.executable, "-c", ELSEWHERE, tmp_path / "lock"]
+    words = [sys.executable, "-c", HOLDER, folder / "lock", host, str(lease_seconds)]
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as holder:
         holder.stdout.readline()
         yield holder
         holder.kill()
+
+
+@pytest.fixture
+def elsewhere(tmp_path, monkeypatch):
+    yield from hold(tmp_path, monkeypatch, "node2", 2)
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    yield from hold(tmp_path, monkeypatch, socket.gethostname(), 60)
 
 
 def test_another_machines_lock_holds_until_its_process_dies(tmp_path, elsewhere):
@@ -56,13 +65,20 @@ def test_a_holder_that_slept_through_a_takeover_stops(tmp_path, elsewhere):
         assert b"KeyboardInterrupt" in elsewhere.communicate(timeout=20)[1]
 
 
-def test_without_flock_the_lease_alone_serves(tmp_path, elsewhere, monkeypatch):
-    def missing(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
-
-    monkeypatch.setattr("fcntl.flock", missing)
-    with pytest.raises(Refusal, match="on node2"), lock.locked(tmp_path / "lock", "Busy."):
+def test_on_one_machine_nobody_waits_for_the_lease_to_run_out(tmp_path, here):
+    path, started = tmp_path / "lock", time.monotonic()
+    assert lock.is_held(path) and not lock.other_host(path)
+    with pytest.raises(Refusal, match="Busy"), lock.locked(path, "Busy."):
         pass
-    elsewhere.kill()
-    with lock.locked(tmp_path / "lock", "Busy."):
-        assert (tmp_path / "lock.lease").exists()
+    here.kill()
+    here.wait()
+    assert not lock.is_held(path)
+    with lock.locked(path, "Busy."):
+        assert lock.is_held(path)
+    assert time.monotonic() - started < 30
+
+
+def test_a_folder_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(Refusal, match="Cannot write"), lock.locked(tmp_path / "file/lock"):
+        pass
