@@ -18,7 +18,14 @@ from cnnvit.records.formats import Code, Hardware
 from cnnvit.study.fingerprint import fingerprint
 from cnnvit.study.identity import RunSpec
 
-TRAINING_SOURCE = ("training/**/*.py", "models/*.py", "data/augment.py", "data/distort.py")
+TRAINING_SOURCE = (
+    "training/**/*.py",
+    "models/*.py",
+    "data/augment.py",
+    "data/distort.py",
+    "study/recipe.py",  # which epoch is kept
+    "metrics.py",
+)
 # Float64 losses agree to about 1e-10 between CPUs. Dropping weight decay moves them by 1e-5.
 PROBE_TOLERANCE = 1e-7
 CPU_INFO = Path("/proc/cpuinfo")
