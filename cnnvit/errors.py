@@ -7,6 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+MOST_LISTED = 20
 # The folder above hub/ holds the user's access token.
 OFFLINE = (
     "To work offline, run this study once on a machine that is online, and copy its folder "
@@ -62,9 +63,12 @@ def nearest(wrong: object, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     names = list(known)
-    if close := get_close_matches(str(wrong).lower(), names, n=1):
+    close = get_close_matches(str(wrong).lower(), names, n=1)
+    if close:
         return f"Did you mean {close[0]!r}?"
-    return f"Choose from: {', '.join(names[:20])}{', ...' if len(names) > 20 else '.'}"
+    listed = ", ".join(names[:MOST_LISTED])
+    ending = ", ..." if len(names) > MOST_LISTED else "."
+    return f"Choose from: {listed}{ending}"
 
 
 def counted(count: int, noun: str) -> str:

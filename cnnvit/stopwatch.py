@@ -1,9 +1,9 @@
 """Times models in turns, and reads peak memory. A study and every export share this code."""
 
+import sys
 import time
 import timeit
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 Model = Callable[[Any], Any]  # (batch, 3, size, size) float32, normalised -> logits
 TURNS = 5  # so that a slow moment on the machine falls on every model alike
 SLOWED = 1.3  # times the gauge's best reading
-PATIENCE = 120  # seconds at most for taking slow turns again
+MAX_RETRY_SECONDS = 120  # for taking slow turns again
 BATCH = 16  # for throughput
 
 
@@ -26,13 +26,15 @@ def _milliseconds(model: Model, images: Any, warmups: int, count: int) -> list[f
 
 def _gauge() -> float:
     """How long a fixed piece of work takes now. A neighbour on the same core can double it."""
-    return sorted(timeit.repeat(lambda: sum(range(10_000)), number=1, repeat=5))[2]
+    seconds = timeit.repeat(lambda: sum(range(10_000)), number=1, repeat=5)
+    return sorted(seconds)[2]  # the median
 
 
 class _Turn(NamedTuple):
-    gauges: list[float]  # before, between and after the two kinds of sample
-    single: list[float]
-    batched: list[float]
+    best_gauge: float
+    worst_gauge: float
+    single_ms: list[float]  # one image at a time
+    batch_ms: float
 
 
 def take_turns(
@@ -45,38 +47,48 @@ def take_turns(
     """
     import numpy as np
 
-    batch = np.random.default_rng(0).standard_normal((BATCH, 3, size, size), "f")
+    batch = np.random.default_rng(0).standard_normal((BATCH, 3, size, size), np.float32)
 
-    def take(turn: int, place: int) -> _Turn:
-        model, before = openers[place](), _gauge()
-        single = _milliseconds(model, batch[:1], warmups, len(range(turn, repeats, TURNS)))
-        between, batched = _gauge(), _milliseconds(model, batch, 1, 1)
-        return _Turn([before, between, _gauge()], single, batched)
+    def take(turn: int, index: int) -> _Turn:
+        count = len(range(turn, repeats, TURNS))  # this turn's share of the repeats
+        model = openers[index]()
+        gauges = [_gauge()]
+        single_ms = _milliseconds(model, batch[:1], warmups, count)
+        gauges.append(_gauge())
+        (batch_ms,) = _milliseconds(model, batch, warmups=1, count=1)
+        gauges.append(_gauge())
+        return _Turn(min(gauges), max(gauges), single_ms, batch_ms)
 
     started = time.perf_counter()
     turns = {key: take(*key) for key in product(range(TURNS), range(len(openers)))}
-    deadline = time.perf_counter() + min(4 * (time.perf_counter() - started), PATIENCE)
+    ended = time.perf_counter()
+    deadline = ended + min(4 * (ended - started), MAX_RETRY_SECONDS)
     while time.perf_counter() < deadline:
-        calm = SLOWED * min(min(turn.gauges) for turn in turns.values())
-        key = next((key for key, turn in turns.items() if max(turn.gauges) > calm), None)
-        if key is None:
+        limit = SLOWED * min(turn.best_gauge for turn in turns.values())
+        slowed = [key for key, turn in turns.items() if turn.worst_gauge > limit]
+        if not slowed:
             break
-        if _gauge() <= calm:
-            turns[key] = min(turns[key], take(*key), key=lambda turn: max(turn.gauges))
+        if _gauge() <= limit:
+            again = take(*slowed[0])
+            if again.worst_gauge < turns[slowed[0]].worst_gauge:
+                turns[slowed[0]] = again
 
-    def summary(own: list[_Turn]) -> dict[str, Any]:
-        rate = 1e3 * BATCH / float(np.median([turn.batched for turn in own]))
-        samples = [ms for turn in own for ms in turn.single]
-        return {"samples_ms": samples, "images_per_second": round(rate, 1)}
-
-    return [summary([turns[t, place] for t in range(TURNS)]) for place in range(len(openers))]
+    timings = []
+    for index in range(len(openers)):
+        own = [turns[turn, index] for turn in range(TURNS)]
+        samples_ms = [ms for turn in own for ms in turn.single_ms]
+        images_per_second = 1e3 * BATCH / float(np.median([turn.batch_ms for turn in own]))
+        timings.append({"samples_ms": samples_ms, "images_per_second": round(images_per_second, 1)})
+    return timings
 
 
 def own_peak_mib() -> float | None:
-    """Linux's getrusage would count the parent's memory too. Windows has neither."""
-    with suppress(OSError):
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
-    with suppress(ImportError):
+    """The most memory that this process has held; None on Windows."""
+    if sys.platform == "linux":  # there, getrusage would count the parent's memory too
+        for line in Path("/proc/self/status").read_text(errors="replace").splitlines():
+            if line.startswith("VmHWM:"):
+                return int(line.split()[1]) / 2**10
+    if sys.platform == "darwin":
         import resource
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,7 +36,8 @@ def graphed(model: nn.Module, machine: Machine) -> Model:
 
     @cache
     def capture(shape: tuple[int, ...]) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
-        graph, inputs = torch.cuda.CUDAGraph(), torch.zeros(shape, device=machine.device)
+        graph = torch.cuda.CUDAGraph()
+        inputs = torch.zeros(shape, device=machine.device)
         with torch.cuda.stream(torch.cuda.Stream()):  # lazy set-up must not be captured
             machine.synchronise()
             for _ in range(3):
@@ -56,17 +58,27 @@ def graphed(model: nn.Module, machine: Machine) -> Model:
 
 def memory_mib(job: Job, machine: Machine) -> float | None:
     """In a new process, as `script.memory_mib`. On CUDA it is the tensors' peak."""
-    entry, size = job.study.models[job.arch], job.spec.recipe.image_size
-    model = [entry.model, job.dataset.classes, size, entry.args, entry.weights]
-    task = [model, str(machine.device), job.study.evaluation.timing.threads]
-    told = subprocess.check_output([sys.executable, "-m", __name__, json.dumps(task)])
-    return json.loads(told.splitlines()[-1])
+    entry = job.study.models[job.arch]
+    size = job.spec.recipe.image_size
+    task = {
+        "model": [entry.model, job.dataset.classes, size, entry.args, entry.weights],
+        "size": size,
+        "device": str(machine.device),
+        "threads": job.study.evaluation.timing.threads,
+    }
+    printed = subprocess.check_output([sys.executable, "-m", __name__, json.dumps(task)])
+    return json.loads(printed.splitlines()[-1])  # a user's model may print too
+
+
+def _peak_of_one_prediction(task: dict[str, Any]) -> float | None:
+    torch.set_num_threads(task["threads"])
+    machine = Machine(torch.device(task["device"]), "fp32")
+    model = build_unloaded(*task["model"]).to(machine.device).eval()
+    image = np.zeros((1, 3, task["size"], task["size"]), np.float32)
+    eager(model, machine)(image)
+    return machine.peak_memory_mib() if machine.device.type == "cuda" else own_peak_mib()
 
 
 if __name__ == "__main__":
-    arguments, device, threads = json.loads(sys.argv[1])
-    torch.set_num_threads(threads)
-    here, side = Machine(torch.device(device), "fp32"), arguments[2]
-    eager(build_unloaded(*arguments).to(device).eval(), here)(np.zeros((1, 3, side, side), "f"))
-    print(json.dumps(here.peak_memory_mib() if "cuda" in device else own_peak_mib()), flush=True)
+    print(json.dumps(_peak_of_one_prediction(json.loads(sys.argv[1]))), flush=True)
     os._exit(0)  # PyTorch takes half a second to tidy up

@@ -31,7 +31,7 @@ from cnnvit.training.device import Machine
 CALIBRATION_IMAGES = 256
 CHECKED_IMAGES = 16
 MAX_TOP1_LOST = 0.01  # on validation images
-MIN_INT8_SHARE = 0.8
+MIN_INT8_SHARE = 0.7  # of the weights, which then take under half the room
 CPU = Machine(torch.device("cpu"), "fp32")
 
 

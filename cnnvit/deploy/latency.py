@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -9,7 +10,6 @@ from importlib.metadata import version
 import numpy as np
 import psutil
 import torch
-from joblib import Parallel, delayed
 
 from cnnvit import stopwatch
 from cnnvit.deploy import eager, script
@@ -23,6 +23,8 @@ from cnnvit.training.device import Machine
 
 @dataclass(frozen=True)
 class Entrant:
+    """One run in one runtime."""
+
     job: Job
     run: Run
     runtime: str
@@ -30,7 +32,8 @@ class Entrant:
 
     @property
     def method(self) -> str | None:
-        return export.method if (export := self.run.export(self.runtime)) else None
+        export = self.run.export(self.runtime)
+        return export.method if export else None
 
 
 def _entrants(runs: list[tuple[Job, Run]], machine: Machine) -> Iterator[Entrant]:
@@ -57,15 +60,17 @@ def _memories_mib(entrants: list[Entrant], machine: Machine) -> list[float | Non
     def measure(entrant: Entrant) -> float | None:
         if not entrant.run.export(entrant.runtime):
             return eager.memory_mib(entrant.job, machine)
-        file, study = entrant.run.export_file(entrant.runtime), entrant.job.study
+        study = entrant.job.study
+        file = entrant.run.export_file(entrant.runtime)
         return script.memory_mib(file, study.recipe.image_size, study.evaluation.timing.threads)
 
-    # The seed makes no difference, and PyTorch's are the slow ones.
-    kinds = [(e.job.with_seed(0).spec.id, e.runtime, e.method) for e in entrants]
-    each = dict(sorted(zip(kinds, entrants, strict=True), key=lambda pair: pair[0][1]))
-    together = Parallel(min(4, provenance.cores()), prefer="threads")
-    peaks = dict(zip(each, together(map(delayed(measure), each.values())), strict=True))
-    return [peaks[kind] for kind in kinds]
+    # The seed makes no difference, so one entrant of each kind is measured.
+    kinds = [(e.runtime, e.job.with_seed(0).spec.id, e.method) for e in entrants]
+    one_of = dict(zip(kinds, entrants, strict=True))
+    distinct = sorted(one_of, key=lambda kind: kind[0] != "eager")  # the slow ones start first
+    with ThreadPoolExecutor(min(4, provenance.allowed_threads())) as pool:
+        peaks = {kind: pool.submit(measure, one_of[kind]) for kind in distinct}
+    return [peaks[kind].result() for kind in kinds]
 
 
 def _others_cpu_seconds() -> float:
@@ -77,17 +82,22 @@ def time_runs(runs: list[tuple[Job, Run]], machine: Machine) -> None:
     """PyTorch runs in fp32, or on CUDA in the protocol's mixed precision. ONNX runs on the CPU."""
     if machine.device.type != "cuda":
         machine = Machine(machine.device, "fp32")
-    study, entrants = runs[0][0].study, list(_entrants(runs, machine))
-    settings, size = study.evaluation.timing, study.recipe.image_size
-    measured, started, others = provenance.now(), time.perf_counter(), _others_cpu_seconds()
-    threads = torch.get_num_threads()
+    first_job, _ = runs[0]
+    settings = first_job.study.evaluation.timing
+    size = first_job.study.recipe.image_size
+    entrants = list(_entrants(runs, machine))
+    openers = [entrant.open for entrant in entrants]
+
+    measured = provenance.now()
+    started = time.perf_counter()
+    others_before = _others_cpu_seconds()
+    threads_before = torch.get_num_threads()
     torch.set_num_threads(settings.threads)
     try:
-        openers = [entrant.open for entrant in entrants]
         timings = stopwatch.take_turns(openers, size, settings.warmups, settings.repeats)
     finally:
-        torch.set_num_threads(threads)
-    busy_cores = max(0, _others_cpu_seconds() - others) / (time.perf_counter() - started)
+        torch.set_num_threads(threads_before)
+    busy_cores = max(0, _others_cpu_seconds() - others_before) / (time.perf_counter() - started)
 
     memories = _memories_mib(entrants, machine)
     for entrant, timing, memory in zip(entrants, timings, memories, strict=True):

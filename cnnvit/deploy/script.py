@@ -30,7 +30,8 @@ from cnnvit.stopwatch import TURNS, Model, own_peak_mib, take_turns
 # ONNX Runtime sends usage data to Microsoft unless this is set before it is first imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-FORMAT, MODEL, ABOUT, SCRIPT = 1, "model.onnx", "model.json", "predict.py"
+FORMAT = 1
+MODEL, ABOUT, SCRIPT = "model.onnx", "model.json", "predict.py"
 READERS = min(8, os.cpu_count() or 1)  # each may hold a whole photo
 
 
@@ -62,52 +63,65 @@ def read_export(folder: Path) -> dict[str, Any]:
 
 
 def _images(paths: Sequence[Path]) -> Iterator[Path]:
+    """Each file, and the images in each folder. A folder without any is yielded itself."""
     for path in paths:
-        inside = [
-            Path(place, name)
-            for place, _, names in os.walk(path, followlinks=True)
-            for name in names
-            if name.lower().endswith(SUFFIXES)
-            and not is_litter(Path(place, name).relative_to(path).parts)
-        ]
+        inside = []
+        for folder, _, names in os.walk(path, followlinks=True):
+            for name in names:
+                file = Path(folder, name)
+                if name.lower().endswith(SUFFIXES) and not is_litter(file.relative_to(path).parts):
+                    inside.append(file)
         yield from sorted(inside) or [path]
 
 
 def _pixels(path: Path, steps: dict[str, Any]) -> Any:
     if path.is_dir():
         raise ValueError("there is no image in this folder")
-    return resize(picture(path, steps.get("reading", 1), steps.get("depth")), steps["image_size"])
+    image = picture(path, steps.get("reading", 1), steps.get("depth"))
+    return resize(image, steps["image_size"])
+
+
+def _classify(model: Model, about: dict[str, Any], pixels: Any) -> tuple[str, float]:
+    """One image at a time: under dynamic int8, an image's logits depend on its batch."""
+    import numpy as np
+
+    steps = about["preprocessing"]
+    (logits,) = model(normalised(pixels[None], steps["mean"], steps["std"])).astype(float)
+    best = logits.argmax()
+    log_odds = logits / about["temperature"] + about.get("log_prior", 0)
+    confidence = np.exp(log_odds[best] - np.logaddexp.reduce(log_odds))
+    return about["classes"][best], float(confidence)
 
 
 def predict(folder: Path, paths: Sequence[Path], as_json: bool) -> int:
     """Prints the labels, and returns the exit status: 1 if a file could not be read."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin
     sys.setswitchinterval(1e-4)  # a decoder asks for the interpreter after every 64 KiB
-    about, rows, status = read_export(folder), [], 0
-    steps, readers = about["preprocessing"], ThreadPoolExecutor(READERS)
-    begun = ((path, readers.submit(_pixels, path, steps)) for path in _images(paths))
-    ahead = deque(islice(begun, 4 * READERS))
-    import numpy as np  # only now, while the first images are decoded
+    about = read_export(folder)
+    steps = about["preprocessing"]
 
+    # The first images are decoded while ONNX Runtime loads, and later ones a few ahead.
+    readers = ThreadPoolExecutor(READERS)
+    readings = ((path, readers.submit(_pixels, path, steps)) for path in _images(paths))
+    ahead = deque(islice(readings, 4 * READERS))
     model = open_model(folder / MODEL, spin=False)
+
     width = max(map(len, ["label", *about["classes"]]))
     if not as_json:
         print(f"{'label':{width}}  confidence  path")
+    rows = []
+    status = 0
     while ahead:
         path, reading = ahead.popleft()
-        ahead.extend(islice(begun, 1))
+        ahead.extend(islice(readings, 1))
         try:
             pixels = reading.result()
         except UNREADABLE as error:
             print(f"{path}: {getattr(error, 'strerror', None) or error}", file=sys.stderr)
             status = 1
             continue
-        # One at a time: under dynamic int8, an image's logits depend on the rest of its batch.
-        (logits,) = model(normalised(pixels[None], steps["mean"], steps["std"])).astype(float)
-        label = about["classes"][logits.argmax()]
-        odds = logits / about["temperature"] + about.get("log_prior", 0)
-        confidence = np.exp(odds[logits.argmax()] - np.logaddexp.reduce(odds))
-        rows.append({"path": str(path), "label": label, "confidence": round(float(confidence), 6)})
+        label, confidence = _classify(model, about, pixels)
+        rows.append({"path": str(path), "label": label, "confidence": round(confidence, 6)})
         if not as_json:
             print(f"{label:{width}}  {confidence:10.3f}  {path}")
     if as_json:
@@ -126,7 +140,8 @@ def memory_mib(file: Path, size: int, threads: int) -> float | None:
 def _machine_name() -> str:
     with suppress(OSError):
         text = Path("/proc/cpuinfo").read_text()
-        if names := re.findall(r"^(?:model name|Model)\s*: (.+)$", text, re.MULTILINE):
+        names = re.findall(r"^(?:model name|Model)\s*: (.+)$", text, re.MULTILINE)
+        if names:
             return names[-1]  # a Raspberry Pi names its board last
     return platform.processor() or platform.machine()
 
@@ -137,8 +152,10 @@ def time_exports(folder: Path, name: str | None) -> dict[str, Any]:
 
     folders = sorted(file.parent for file in folder.glob(f"*/{ABOUT}")) or [folder]
     abouts = [read_export(each) for each in folders]
-    size, settings = abouts[0]["preprocessing"]["image_size"], abouts[0]["timing"]
-    files, threads = [each / MODEL for each in folders], settings["threads"]
+    files = [each / MODEL for each in folders]
+    size = abouts[0]["preprocessing"]["image_size"]
+    settings = abouts[0]["timing"]
+    threads = settings["threads"]
     print(f"Timing each model in {TURNS} turns. Keep this machine idle.", flush=True)
     openers = [partial(open_model, file, threads) for file in files]
     timings = take_turns(openers, size, settings["warmups"], settings["repeats"])
@@ -165,12 +182,14 @@ def main() -> int:
     parser.add_argument("--time", type=Path, metavar="FILE", help="write timings to this JSON file")
     parser.add_argument("--name", help="what the report calls this machine; default: its CPU")
     parser.add_argument("--memory", nargs=3, help=argparse.SUPPRESS)
-    options, folder = parser.parse_intermixed_args(), Path(__file__).resolve().parent
+    options = parser.parse_intermixed_args()
+    folder = Path(__file__).resolve().parent
     if options.memory:
         import numpy as np
 
         file, size, threads = options.memory
-        open_model(Path(file), int(threads))(np.zeros((1, 3, int(size), int(size)), "f"))
+        model = open_model(Path(file), int(threads))
+        model(np.zeros((1, 3, int(size), int(size)), np.float32))
         print(json.dumps(own_peak_mib()))
     elif bool(options.time) == bool(options.images):
         parser.error("give either images or --time FILE")
