@@ -28,13 +28,14 @@ def has(python: str, *modules: str) -> bool:
 
 
 def torch_build() -> str:
-    """The default build has CUDA on Linux alone. A cluster's cards are not on its login node."""
-    if asked := os.environ.get("CNNVIT_TORCH"):
+    """The default build has CUDA on Linux alone. A cluster's GPUs are not on its login node."""
+    asked = os.environ.get("CNNVIT_TORCH")
+    if asked:
         return asked
-    has_card = shutil.which("nvidia-smi")
-    if sys.platform == "linux" and not (has_card or shutil.which("sbatch")):
+    has_gpu = shutil.which("nvidia-smi")
+    if sys.platform == "linux" and not (has_gpu or shutil.which("sbatch")):
         return "cpu"
-    return "cu130" if sys.platform == "win32" and has_card else "default"
+    return "cu130" if sys.platform == "win32" and has_gpu else "default"
 
 
 def answers(url: str) -> bool:
@@ -48,7 +49,8 @@ def answers(url: str) -> bool:
         with suppress(OSError), urlopen(request, timeout=PATIENCE_SECONDS):
             answered.set()
 
-    (asking := threading.Thread(target=ask, daemon=True)).start()
+    asking = threading.Thread(target=ask, daemon=True)
+    asking.start()
     asking.join(PATIENCE_SECONDS)
     return answered.is_set()
 
@@ -56,7 +58,8 @@ def answers(url: str) -> bool:
 def install(python: str, target: str) -> None:
     print("Installing cnnvit. PyTorch is large, so this takes a few minutes.", file=sys.stderr)
     pip = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-    if (build := torch_build()) != "default" and not has(python, "torch"):
+    build = torch_build()
+    if build != "default" and not has(python, "torch"):
         index = f"{BUILDS}/{build}"
         # What these two need comes with the rest, as PyTorch's index has only old copies of it.
         own = [*pip, "--no-deps", "--index-url", index, "torch", "torchvision"]
@@ -68,7 +71,8 @@ def install(python: str, target: str) -> None:
 def set_up(testing: bool) -> str:
     """The Python to use: this one if it has cnnvit, or else that of .venv."""
     python = sys.executable
-    if not (installed := has(python, "cnnvit")):
+    installed = has(python, "cnnvit")
+    if not installed:
         python = str(ROOT / ".venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
     needed = ["cnnvit", *TEST_MODULES.split()] if testing else ["cnnvit"]
     if (installed and not testing) or has(python, *needed):
@@ -93,7 +97,8 @@ def become(*words: str) -> int:
 def main(words: list[str]) -> int:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("cnnvit needs Python 3.11 or later.")
-    python = set_up(testing := words[:1] == ["test"])
+    testing = words[:1] == ["test"]
+    python = set_up(testing)
     if not testing:
         study = [] if words and not words[0].startswith("-") else ["demo"]
         return become(python, "-P", "-m", "cnnvit.cli", "run", *study, *words)
@@ -101,7 +106,10 @@ def main(words: list[str]) -> int:
     for check in (
         ["-m", "ruff", "check", "."],
         ["-m", "ruff", "format", "--check", "."],
-        ["-m", "mypy"],
+        *(
+            ["-m", "mypy", "--platform", system, "--cache-dir", f".mypy_cache/{system}"]
+            for system in ("linux", "darwin", "win32")
+        ),
         ["-c", "from importlinter.cli import lint_imports_command as lint; lint()"],
     ):
         subprocess.check_call([python, *check])
