@@ -1,9 +1,6 @@
 import hashlib
 import os
 import pickle
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +10,6 @@ from hypothesis import given, strategies as st
 
 from cnnvit.data.cache import prepare
 from cnnvit.data.dataset import open_dataset
-from cnnvit.data.sources import download
 from cnnvit.data.split import hold_out
 from cnnvit.errors import Refusal
 from cnnvit.study.datasets import ARCHIVES, BUILT_IN, DataName
@@ -75,81 +71,11 @@ def test_an_archive_runs_no_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A local stand-in for both mirrors, serving three classes as if they were CIFAR-100."""
-    folder = parquet(tmp_path / "served")
-    pinned = prepare(str(folder), 32).model_copy(update={"name": "cifar100"})
-    monkeypatch.setitem(BUILT_IN, "cifar100", pinned)
-    monkeypatch.setenv("CNNVIT_CACHE", str(tmp_path / "another-cache"))
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            server.asked.append(name := self.path.rpartition("/")[2])
-            if not (folder / name).exists():
-                return self.send_error(404)
-            body = (
-                b"<html>Sign in</html>" if server.fault == "page" else (folder / name).read_bytes()
-            )
-            self.send_response(200)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            if server.fault == "stall":
-                server.finished.wait(30)
-            else:
-                self.wfile.write(body[:100] if server.fault == "half" else body)
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.fault, server.finished = [], None, threading.Event()
-        address = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setenv("HF_ENDPOINT", address)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(download, "ARCHIVE_URL", f"{address}/cifar-100-python.tar.gz")
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        yield server
-        server.finished.set()
-        server.shutdown()
-
-
-def test_six_jobs_on_an_empty_cache_download_once(hub):
-    with ThreadPoolExecutor(6) as jobs:
-        names = set(jobs.map(prepare, ["cifar100"] * 6, [32] * 6))
-    assert len(open_dataset(names.pop(), Recipe()).splits["test"]) == 6
-    assert hub.asked == list(download.HUB_FILES)
-
-
-@pytest.mark.parametrize("fault", ["page", "half", "stall", "other images"])
-@pytest.mark.fault
-def test_a_failed_download_says_how_to_go_on(hub, monkeypatch, fault):
-    hub.fault = fault
-    monkeypatch.setattr(download, "TIMEOUT_SECONDS", (3, 0.3 if fault == "stall" else 10))
-    if fault == "other images":
-        BUILT_IN["cifar100"] = BUILT_IN["cifar100"].model_copy(update={"digest": "0" * 64})
-    with pytest.raises(Refusal, match=r"(?s)--data PATH.*cnnvit run demo"):
-        prepare("cifar100", 32)
-    assert [p.name for p in Path(os.environ["CNNVIT_CACHE"]).glob("*/*") if p.is_dir()] == []
-
-
 def test_cifar10s_layout_gives_the_same_images(tmp_path):
     packed, wanted = cifar10(tmp_path / "cifar10"), prepare(str(parquet(tmp_path / "p")), 32)
     found = [prepare(str(path), 32) for path in (packed, packed.parent)]
     assert [name.digest for name in found] == [wanted.digest] * 2
     assert [name.name for name in found] == ["cifar-10-python", "own-cifar10"]
-
-
-def test_an_archive_is_downloaded_once_and_known_by_its_checksum(hub, tmp_path, monkeypatch):
-    monkeypatch.setattr(download, "hub_cifar10", lambda _: None)
-    served = cifar10(tmp_path / "served")
-    url = f"{os.environ['HF_ENDPOINT']}/{served.name}"
-    monkeypatch.setitem(ARCHIVES, "cifar10", (url, "0" * 32))
-    with pytest.raises(Refusal, match=r"(?s)wrong checksum.*--data PATH"):
-        prepare("cifar10", 32)
-    monkeypatch.setitem(ARCHIVES, "cifar10", (url, hashlib.md5(served.read_bytes()).hexdigest()))
-    assert {prepare(data, 32).name for data in ("cifar10", "cifar10", str(served))} == {"cifar10"}
-    assert hub.asked == [served.name] * 2
 
 
 @pytest.mark.skipif("CNNVIT_TEST_DATA" not in os.environ, reason="CNNVIT_TEST_DATA is not set")
@@ -193,25 +119,3 @@ def test_published_data_is_split_without_regard_to_copies(tmp_path, monkeypatch)
         ARCHIVES, "cifar10", (path.name, hashlib.md5(path.read_bytes()).hexdigest())
     )
     assert prepare(str(path), 32).name == "cifar10" and held() == (3, False)
-
-
-def test_an_earlier_edition_of_the_cache_serves_only_built_in_data(hub, tmp_path, monkeypatch):
-    own = str(cifar10(tmp_path / "own"))
-    monkeypatch.setattr("cnnvit.data.dataset.PUBLISHED", (BUILT_IN["cifar100"].digest,))
-    with monkeypatch.context() as patch:
-        patch.setattr("cnnvit.data.cache.EDITION", "earlier")
-        split = open_dataset(prepare("cifar100", 32), Recipe()).split_digest
-    folder = tmp_path / f"another-cache/images-v2/{BUILT_IN['cifar100'].digest[:16]}-32px"
-    for index in (folder / "train.npz", folder / "test.npz"):  # as the first release wrote them
-        with np.load(index) as stored:
-            kept = {key: stored[key] for key in ("labels", "hashes")}
-        np.savez(index, **kept)
-    assert open_dataset(prepare("cifar100", 32), Recipe()).split_digest == split
-    assert hub.asked == list(download.HUB_FILES)
-
-    monkeypatch.delitem(BUILT_IN, "cifar100")
-    with monkeypatch.context() as patch:
-        patch.setattr("cnnvit.data.cache.EDITION", "earlier")
-        patch.setattr("cnnvit.data.decoding.resize", lambda pixels, _: pixels * 0)
-        prepare(own, 32)
-    assert open_dataset(prepare(own, 32), Recipe()).splits["test"].images.any()

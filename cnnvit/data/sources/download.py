@@ -3,15 +3,13 @@
 import hashlib
 import os
 import sys
-import time
+from collections.abc import Mapping
 from pathlib import Path
 
-from tqdm import tqdm
+from cnnvit.errors import NO_ROOM, Refusal
 
-from cnnvit.errors import Refusal
-
+HUB = "hf://datasets/"
 HUB_FILES = ("train-00000-of-00001.parquet", "test-00000-of-00001.parquet")
-HUB_PATH = "datasets/uoft-cs/cifar100/resolve/main/cifar100"
 ARCHIVE_URL = "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz"
 ARCHIVE_HASH = "md5:eb9058c3a382ffc7106e4002c42a8d85"
 CIFAR10_SHA256 = (  # of the Hub's files of those names
@@ -19,7 +17,6 @@ CIFAR10_SHA256 = (  # of the Hub's files of those names
     "841389e6f2d64f28bf17310e430aebac20ec3ba611a3c5e231dc93c645ce84de",
 )
 TIMEOUT_SECONDS = (3, 30)  # to connect, and between two pieces of a file
-TRIES, PAUSE_SECONDS = 10, 0.5
 ADVICE = (
     "Use a copy that you have (Hugging Face Parquet, or cifar-100-python.tar.gz, packed or not):\n"
     "    cnnvit run STUDY --data PATH        (in Python: data=PATH; with papermill: -p data PATH)\n"
@@ -30,47 +27,30 @@ ADVICE = (
 
 def mirrors() -> list[dict[str, str | None]]:
     """Each mirror's files, with their hashes. All are verified by their pixels once decoded."""
-    hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
-    return [{f"{hub}/{HUB_PATH}/{name}": None for name in HUB_FILES}, {ARCHIVE_URL: ARCHIVE_HASH}]
+    on_hub = dict.fromkeys(f"{HUB}uoft-cs/cifar100/cifar100/{name}" for name in HUB_FILES)
+    return [on_hub, {ARCHIVE_URL: ARCHIVE_HASH}]
 
 
-def _resuming(url: str, output: str, _: object) -> None:
-    """After a break it asks for the rest. A host that has sent nothing gets only a second try."""
-    import requests
-
-    with Path(output).open("wb") as file, tqdm(unit="B", unit_scale=True) as bar:
-        for tried in range(1, TRIES + 1):
-            rest = {"Range": f"bytes={file.tell()}-", "Accept-Encoding": "identity"}
-            try:
-                with requests.get(url, headers=rest, stream=True, timeout=TIMEOUT_SECONDS) as got:
-                    got.raise_for_status()
-                    if got.status_code != requests.codes.partial_content:
-                        file.truncate(file.seek(0))
-                    bar.reset(int(got.headers.get("Content-Length", 0)))
-                    for piece in got.iter_content(2**16):
-                        bar.update(file.write(piece))
-                return
-            except requests.RequestException:
-                if tried >= (TRIES if file.tell() else 2):
-                    raise
-                time.sleep(tried * PAUSE_SECONDS)
-
-
-def fetch(mirror: dict[str, str | None], folder: Path) -> None:
+def fetch(mirror: Mapping[str, str | None], folder: Path) -> None:
+    """A file of the Hub keeps its folders, and any other is checked against its hash."""
     import pooch
-    import requests
+    from huggingface_hub import HfApi
 
     pooch.get_logger().setLevel("WARNING")
     for url, known_hash in mirror.items():
         try:
-            name = url.rpartition("/")[2]
-            pooch.retrieve(url, known_hash, name, folder, downloader=_resuming)
-        except requests.HTTPError as error:
-            raise Refusal(str(error)) from None
-        except requests.RequestException as error:
-            raise Refusal(f"{url}: no answer, or half of one ({type(error).__name__})") from None
-        except ValueError:
-            raise Refusal(f"{url}: the file has the wrong checksum") from None
+            if url.startswith(HUB):
+                owner, name, file = url.removeprefix(HUB).split("/", 2)
+                hub = HfApi(os.environ.get("HF_ENDPOINT"), token=False)
+                hub.hf_hub_download(f"{owner}/{name}", file, repo_type="dataset", local_dir=folder)
+            else:
+                downloader = pooch.HTTPDownloader(True, 2**16, timeout=TIMEOUT_SECONDS)
+                pooch.retrieve(url, known_hash, Path(url).name, folder, downloader=downloader)
+        except Exception as error:  # the clients' errors have no common base
+            if getattr(error, "errno", None) in NO_ROOM:
+                raise
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise Refusal(f"{url}: {cause or type(error).__name__}") from None
 
 
 def file_hash(file: Path, kind: str = "sha256") -> str:
@@ -86,19 +66,17 @@ def is_hub_cifar10(folder: Path) -> bool:
 
 def hub_cifar10(folder: Path) -> Path | None:
     """Where the Hub's copy now is, or None if the authors' archive must serve."""
-    if is_hub_cifar10(copy := folder / "plain_text"):
-        return copy
-    from huggingface_hub import HfApi
-
-    hub, why = HfApi(os.environ.get("HF_ENDPOINT"), token=False), "a wrong checksum"
-    try:
-        for name in HUB_FILES:
-            (copy / name).unlink(missing_ok=True)  # or the client might keep a damaged one
-            file = f"{copy.name}/{name}"
-            hub.hf_hub_download("uoft-cs/cifar10", file, repo_type="dataset", local_dir=folder)
-    except Exception as error:  # the client's errors have no common base, and vary by release
-        why = type(error).__name__
+    copy = folder / "plain_text"
     if is_hub_cifar10(copy):
         return copy
+    for name in HUB_FILES:
+        (copy / name).unlink(missing_ok=True)  # or the client might keep a damaged one
+    try:
+        fetch({f"{HUB}uoft-cs/cifar10/{copy.name}/{name}": None for name in HUB_FILES}, folder)
+        if is_hub_cifar10(copy):
+            return copy
+        why = "a wrong checksum"
+    except Refusal as failure:
+        why = str(failure)
     print(f"The Hub did not give cifar10 ({why}), so its authors' host is asked.", file=sys.stderr)
     return None
