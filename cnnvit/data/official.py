@@ -28,7 +28,8 @@ def check_official(folder: Path, test_labels: Array) -> Array:
     if not (repeats and np.array_equal(np.sort(first), test_labels)):
         raise Refusal(f"{folder / 'labels.npy'} belongs to another data set than this study's.")
     for family in OFFICIAL_FAMILIES:
-        images = _load(path := folder / f"{family}.npy")
+        path = folder / f"{family}.npy"
+        images = _load(path)
         if images.dtype != np.uint8 or images.shape != (len(labels), 32, 32, 3):
             raise Refusal(f"{path} must hold {len(labels):,} uint8 images of 32x32x3.")
     return first

@@ -3,13 +3,13 @@
 import io
 import pickle
 import tarfile
-import zlib
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from cnnvit.data.sources.files import DAMAGED
 from cnnvit.data.sources.source import Part, Source, from_arrays
 from cnnvit.errors import Refusal
 
@@ -21,27 +21,31 @@ MEMBERS = {  # by the folder that the archive unpacks to
 PACKED = ("cifar-100-python.tar.gz", "cifar-10-python.tar.gz")
 
 
+def find_archive(path: Path) -> list[Path]:
+    """The packed file, or the unpacked ones, if `path` is or holds such an archive."""
+    if path.is_file():
+        return [path] if path.suffix in (".gz", ".tgz", ".tar") else []
+    for inner, members in MEMBERS.items():
+        for folder in (path, path / inner):
+            files = [folder / name for name in members]
+            if all(file.is_file() for file in files):
+                return files
+    return [path / name for name in PACKED if (path / name).is_file()][:1]
+
+
 def read_archive(files: list[Path]) -> Source:
     try:
         if len(files) > 1:
             return _from_batches({f.name: _unpickle(io.BytesIO(f.read_bytes())) for f in files})
+        batches = {}
         with tarfile.open(files[0]) as archive:
-            batches = {
-                name: _unpickle(content)
-                for member in archive
-                if (name := Path(member.name).name) in chain(*MEMBERS.values())
-                and (content := archive.extractfile(member))
-            }
+            for member in archive:
+                name = Path(member.name).name
+                content = archive.extractfile(member) if name in chain(*MEMBERS.values()) else None
+                if content:
+                    batches[name] = _unpickle(content)
         return _from_batches(batches)
-    except (
-        tarfile.TarError,
-        pickle.UnpicklingError,
-        zlib.error,
-        EOFError,
-        KeyError,
-        OSError,
-        ValueError,
-    ) as error:
+    except (*DAMAGED, tarfile.TarError, pickle.UnpicklingError, KeyError, ValueError) as error:
         place = files[0] if len(files) == 1 else files[0].parent
         reason = str(error).splitlines()[0]
         raise Refusal(

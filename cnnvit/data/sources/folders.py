@@ -1,74 +1,220 @@
-"""Reads labels and splits from the names of folders."""
+"""Reads labels, splits and groups from the names of folders."""
 
 import re
-from collections import defaultdict
 
 import pandas as pd
 
-from cnnvit.data.sources.files import Files, Key, composed
-from cnnvit.data.sources.source import SPLIT_NAMES, UNSPLIT, split_of
+from cnnvit.data.sources.columns import same_classes
+from cnnvit.data.sources.files import Files, Key, as_text
+from cnnvit.data.sources.names import (
+    SPLIT_NAMES,
+    composed,
+    is_series,
+    means_unlabelled,
+    spelling,
+    split_of,
+    words,
+)
+from cnnvit.data.sources.source import FOLDER, SUBFOLDER, UNSPLIT, Notes
 from cnnvit.errors import Refusal
+from cnnvit.study.schema import Reading
 
 TINY_LABELS = ("val", "val_annotations.txt")
-UNLABELLED = re.compile("(?i)pred|unlabel|infer")
+TO_PREDICT = re.compile(r"(?i)pred(ict|s?(\b|_))|unlabel|infer")
+SUBJECT_WORDS = {"patient", "subject", "participant", "person", "case", "donor", "specimen"}
+SUBJECT_WORDS |= {"video", "clip", "slide", "session", "visit", "camera", "cam", "site", "user"}
+CLASS_WORDS = {"class", "label", "category", "type", "grade", "stage", "level"}
+BATCH_WORDS = {"batch", "chunk", "shard", "upload", "images", "folder"}
+OTHER_SPREADSHEETS = (".xls", ".ods", ".numbers")
+NOT, PERHAPS, SURELY = range(3)
 
 
 def root_of(images: list[Key]) -> Key:
     """The folders that only wrap the data, as when a folder is zipped."""
     root: Key = ()
-    while len(inner := {key[: len(root) + 1] for key in images if len(key) > len(root) + 1}) == 1:
+    while True:
+        inner = {key[: len(root) + 1] for key in images if len(key) > len(root) + 1}
+        if len(inner) != 1:
+            return root
         root = inner.pop()
-    return root
 
 
-def read_folders(images: list[Key], files: Files) -> pd.DataFrame:
-    """Each image's key, split and label. Outside any class folder, those two are empty."""
-    found = _labelled(images, root_of(images), files)
-    rows = [(key, *map(composed, found.get(key, ("", "")))) for key in images]
-    return pd.DataFrame(rows, columns=["key", "split", "label"])
+def read_folders(images: list[Key], files: Files, reading: Reading) -> pd.DataFrame:
+    """Each image's key, split and label, and the folders below its class's.
+
+    Outside any class folder, the split and the label are empty.
+    """
+    root = root_of(images)
+    folders = {key: key[len(root) : -1] for key in images if len(key) > len(root) + 1}
+    places = _places(folders, are_classes=reading.label == FOLDER)
+    if (*root, *TINY_LABELS) in files:
+        with files[*root, *TINY_LABELS]() as file:
+            places = _tiny_imagenet(places, as_text(file.read())[0])
+    rows = []
+    for key in images:
+        split, label, *below = map(composed, places.get(key, ("", "")))
+        rows.append((key, split, label, tuple(below)))
+    return pd.DataFrame(rows, columns=["key", "split", "label", "below"])
 
 
-def doubts(rows: pd.DataFrame) -> list[str]:
-    """Whether the classes lie one folder deeper, as under color/ and grayscale/."""
-    inner = defaultdict(set)
-    for key, label in zip(rows["key"], rows["label"], strict=True):
-        if label and composed(key[-2]) != label:
-            inner[label].add(key[-2])
-    first, *others = list(inner.values()) or [set()]
-    if len(first) > 1 and others and all(own == first for own in others):
-        return [
-            f"Each class, such as {min(inner)!r}, holds the same folders, such as {min(first)!r}. "
-            "If those are the real classes, give the path of just one outer folder."
-        ]
-    return []
+def _places(folders: dict[Key, Key], are_classes: bool) -> dict[Key, Key]:
+    """Each labelled image's split, followed by its class folder and those below."""
+    tops = sorted({path[0] for path in folders.values()})
+    nested = {path[0] for path in folders.values() if len(path) > 1}
+    if any(split_of(top) == "train" for top in nested):  # as in seg_train, seg_test and seg_pred
+        unlabelled = {top for top in tops if TO_PREDICT.search(top) or means_unlabelled(top)}
+        splits = {top: split_of(top) for top in tops if top not in unlabelled}
+    else:
+        splits = {top: SPLIT_NAMES.get(top.lower(), "") for top in tops}
+    others = [top for top, split in splits.items() if not split]
+    as_classes = {key: (UNSPLIT, *path) for key, path in folders.items()}
 
-
-def _labelled(images: list[Key], root: Key, files: Files) -> dict[Key, tuple[str, str]]:
-    inside = {key: key[len(root) :] for key in images if len(key) > len(root) + 1}
-    tops = {top: SPLIT_NAMES.get(top.lower()) for top in sorted({p[0] for p in inside.values()})}
-    deep = {path[0] for path in inside.values() if len(path) > 2}
-    if any(split_of(top) == "train" for top in deep):  # as in seg_train, seg_test and seg_pred
-        tops = {top: split_of(top) for top in tops if not UNLABELLED.search(top)}
-        # Unpacking a split's own zip doubles its folder.
-        inside = {k: p[p[0] == p[1] and len(p) > 3 :] for k, p in inside.items() if p[0] in tops}
     # "train" may well be a class, beside "car" and "bus". As a split it has folders of its own.
-    if not any(tops[path[0]] and len(path) > 2 for path in inside.values()):
-        if all(map(split_of, tops)):
-            return {}
-        return {key: (UNSPLIT, path[0]) for key, path in inside.items()}
-    if others := [top for top, split in tops.items() if not split]:
+    if not any(splits.get(top) for top in nested):
+        return as_classes if are_classes or not all(map(split_of, tops)) else {}
+    if others and (are_classes or (nested == set(tops) and len(others) > len(tops) / 2)):
+        return as_classes
+    if others:
         raise Refusal(
             f"{others[0]!r} lies beside train, val or test folders, so it is neither a split nor a "
-            "class. Move it away, or into a split."
+            "class. Move it away, or into a split. If they are all classes, add --label folder."
         )
-    labelled = {k: (str(tops[p[0]]), p[1]) for k, p in inside.items() if len(p) > 2}
-    if opener := files.get((*root, *TINY_LABELS)):  # Tiny ImageNet: val/ is flat, test/ unlabelled
-        with opener() as file:
-            rows = [line.split() for line in file.read().decode("utf-8-sig").splitlines()]
-        names = {row[0]: row[1] for row in rows if len(row) > 1}
-        validation = [key for key, (split, _) in labelled.items() if split == "validation"]
-        if unlisted := [key[-1] for key in validation if key[-1] not in names]:
-            raise Refusal(f"{TINY_LABELS[1]} gives no class for {unlisted[0]}.")
-        train = {key: place for key, place in labelled.items() if place[0] == "train"}
-        return train | {key: ("validation", names[key[-1]]) for key in validation}
-    return labelled
+    places = {}
+    for key, (top, *inner) in folders.items():
+        if len(inner) > 1 and inner[0] == top:  # unpacking a split's own zip doubles its folder
+            inner = inner[1:]
+        if inner and top in splits:
+            places[key] = (splits[top], *inner)
+    return places
+
+
+def _tiny_imagenet(places: dict[Key, Key], annotations: str) -> dict[Key, Key]:
+    """Its val/ is flat, with a list of labels, and its test/ has no labels."""
+    rows = [line.split() for line in annotations.splitlines()]
+    labels = {row[0]: row[1] for row in rows if len(row) > 1}
+    found = {key: place for key, place in places.items() if place[0] == "train"}
+    for key, place in places.items():
+        if place[0] == "validation":
+            if key[-1] not in labels:
+                raise Refusal(f"{TINY_LABELS[1]} gives no class for {key[-1]}.")
+            found[key] = ("validation", labels[key[-1]])
+    return found
+
+
+def choose_classes(rows: pd.DataFrame, reading: Reading, notes: Notes) -> pd.DataFrame:
+    """The rows of `read_folders`, labelled by the inner folders if those are the classes.
+
+    Names cannot prove whether a layout is patient/class/ or class/patient/. So where the outer
+    folders share their inner ones, and those do not look like subjects, the user is asked.
+    """
+    if reading.label == FOLDER:
+        return rows
+    inner, is_shared = _inner_folders(rows)
+    outer_names, inner_names = set(rows["label"]) - {""}, set(inner) - {""}
+    outer_looks = _like_subjects(outer_names, len(inner_names))
+    inner_looks = _like_subjects(inner_names, len(outer_names))
+    by_group = reading.group == FOLDER
+    if reading.label == SUBFOLDER or (is_shared and by_group and outer_looks > inner_looks):
+        notes.told.append("The labels are from the inner folders.")
+        return rows.assign(label=inner)
+    if not is_shared or inner_looks == SURELY > outer_looks:
+        return rows
+    if by_group and len(inner_names) > len(outer_names):
+        return rows
+
+    finding = (
+        f"Each class, such as {min(outer_names)!r}, holds the same folders, such as "
+        f"{min(inner_names)!r}."
+    )
+    advice = (
+        "If those are the real classes, and the outer folders are patients or the like, add "
+        "--label subfolder --group folder. If the outer folders are versions of the same photos, "
+        "give the path of just one. If they really are the classes, add --label folder."
+    )
+    if all(name.lower() in SPLIT_NAMES for name in inner_names):
+        notes.doubts.append(f"{finding} To keep those splits, put the classes inside them.")
+    elif inner_looks > outer_looks:
+        notes.doubts.append(f"{finding} {advice}")
+    else:
+        notes.stops.append(f"{finding} {advice}")
+    return rows
+
+
+def _inner_folders(rows: pd.DataFrame) -> tuple[pd.Series, bool]:
+    """Each image's folder below the outer one, and whether the outer folders share those names."""
+    first = rows["below"].map(lambda below: below[0] if below else "")
+    last = rows["below"].map(lambda below: below[-1] if below else "")
+    shared = []
+    for inner in (first, last):
+        spelt = inner[inner != ""].map(spelling)
+        holders = rows["label"].groupby(spelt).nunique()
+        recurs = spelt.isin(holders.index[holders > 1])
+        if len(holders) > 1 and recurs.sum() > (rows["label"] != "").sum() / 2:
+            shared.append(inner)
+    if not shared:
+        return first, False
+    return min(shared, key=lambda inner: _like_subjects(set(inner) - {""}, 0)), True
+
+
+def _like_subjects(names: set[str], rivals: int) -> int:
+    """Subjects are numbered, and either called so or more in number than the other level."""
+    if all(SUBJECT_WORDS & set(words(name)) for name in names):
+        return SURELY
+    is_numbered = is_series(names) and not CLASS_WORDS & set(words(min(names)))
+    return PERHAPS if is_numbered and len(names) >= rivals else NOT
+
+
+def question_batches(rows: pd.DataFrame, unread: list[Key], notes: Notes) -> None:
+    """Stops at class folders that look like batches. `unread` are files that may hold labels."""
+    classes = set(rows["label"]) - {""}
+    said = set(words(min(classes)))
+    is_numbered = is_series(classes) and not (said & CLASS_WORDS or min(classes).isdigit())
+    spreadsheets = [key for key in unread if key[-1].lower().endswith(OTHER_SPREADSHEETS)]
+    if spreadsheets or (unread and is_numbered):
+        remedy = (
+            f"No labels could be read from {'/'.join((spreadsheets or unread)[0])}. If it holds "
+            "them, save it as CSV or .xlsx, with a column of the images' file names."
+        )
+    elif is_numbered and said & BATCH_WORDS:
+        remedy = "If they are only batches, add a table of the images' names and labels."
+    else:
+        return
+    notes.stops.append(
+        f"The classes would be the folders, such as {min(classes)!r}. {remedy} If the folders "
+        "really are the classes, add --label folder."
+    )
+
+
+def other_folders(keys: pd.Series, labels: pd.Series) -> list[Key]:
+    """The folders of each image without its class's, since a class may be named like a split."""
+    levels = pd.DataFrame([key[:-1] for key in keys], index=keys.index).fillna("")
+    classes = labels.astype(str)
+    for level in levels:
+        if classes.nunique() > 1 and same_classes(levels[level], classes):
+            classes = levels[level]  # as when a table numbers the classes that the folders name
+    found = []
+    for key, own_class in zip(keys, classes.map(spelling), strict=True):
+        spelt = [spelling(folder) for folder in key[:-1]]
+        place = spelt.index(own_class) if own_class in spelt else len(spelt)
+        found.append(key[:place] + key[place + 1 : -1])
+    return found
+
+
+def group_folders(rows: pd.DataFrame, notes: Notes) -> list[str]:
+    """Each image's group: its first folder, other than its split's and its class's, that varies."""
+    root = root_of(list(rows["key"]))
+    inside = rows["key"].map(lambda key: key[len(root) :])
+    paths = [
+        [name for name in folders if name.lower() not in SPLIT_NAMES and split_of(name) != split]
+        for folders, split in zip(other_folders(inside, rows["label"]), rows["split"], strict=True)
+    ]
+    wrappers = len(root_of([(*path, "file") for path in paths]))
+    groups = [composed(path[wrappers]) if len(path) > wrappers else "" for path in paths]
+    count = len(set(map(spelling, groups)) - {""})
+    if count < 2:
+        raise Refusal(
+            "group: there are no folders to take as groups. Put each subject's photos in a folder "
+            "below their class, as in cat/felix/1.jpg, or leave out --group folder."
+        )
+    notes.told.append(f"The {count:,} groups are from the folders.")
+    return groups

@@ -7,20 +7,24 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from cnnvit.data.pixels import SUFFIXES
-from cnnvit.data.sources import archive, parquet
-from cnnvit.data.sources.files import Files, Key, in_folder, in_zip, load, sort_out, walk
-from cnnvit.data.sources.folders import TINY_LABELS, doubts, read_folders, root_of
+from cnnvit.data.pixels import SUFFIXES, is_litter
+from cnnvit.data.sources import archive, folders, parquet
+from cnnvit.data.sources.files import Files, Key, in_folder, in_zip, walk
+from cnnvit.data.sources.masks import find_companions
+from cnnvit.data.sources.names import split_of, words
 from cnnvit.data.sources.source import (
+    COMPANIONS,
+    FOLDER,
+    LITTER,
+    NO_ROW,
     NOT_IMAGES,
+    SUBFOLDER,
     Notes,
     Source,
     assemble,
     from_arrays,
-    split_of,
-    words,
 )
-from cnnvit.data.sources.tables import FOLDER, TABLES, find_tables, read_tables
+from cnnvit.data.sources.tables import TABLES, find_tables, read_tables
 from cnnvit.data.split import hold_out, pixel_hash
 from cnnvit.errors import Refusal
 from cnnvit.study.datasets import NAMES
@@ -28,9 +32,10 @@ from cnnvit.study.schema import Reading
 
 DIGITS = Path("digits")  # which are in no file of the user's
 FORMS = (
-    "a folder or zip that holds class folders, a CSV table of labels beside the images, or Hugging "
-    "Face Parquet files; such a table itself; or an official CIFAR archive"
+    "a folder or zip that holds class folders, a CSV or Excel table of labels beside the images, "
+    "or Hugging Face Parquet files; such a table itself; or an official CIFAR archive"
 )
+MAY_HOLD_LABELS = (*TABLES, *folders.OTHER_SPREADSHEETS, ".json", ".xml", ".parquet")
 
 
 def find_source(path: Path, reading: Reading) -> tuple[list[Path], Callable[[], Source]]:
@@ -42,50 +47,69 @@ def find_source(path: Path, reading: Reading) -> tuple[list[Path], Callable[[], 
             f"There is no data at {path}. With --data, or in the study file, give {FORMS}; or one "
             f"of {', '.join(NAMES)}."
         )
-    if packed := _cifar_files(path):
+    packed = archive.find_archive(path)
+    if packed:
         reading.refuse_any(path)
         return packed, partial(archive.read_archive, packed)
-    suffix, folder, table = path.suffix.lower() * path.is_file(), path.parent, None
-    if suffix == ".zip":
+    suffix = path.suffix.lower()
+    folder, table = path.parent, None
+    if path.is_dir():
+        folder = path
+        paths = walk(folder)
+    elif suffix == ".zip":
         return [path], partial(_read, path, partial(in_zip, path), None, reading)
-    if suffix == ".parquet":
+    elif suffix == ".parquet":
         paths = sorted(folder.glob("*.parquet")) if split_of(path.stem) else [path]
     elif suffix in TABLES:
-        if not any(file.name.lower().endswith(SUFFIXES) for file in walk(folder)):
+        if not any(_is_image(file.name) for file in walk(folder)):
             folder = folder.parent  # as annotations/labels.csv lies beside images/
-        paths, table = walk(folder), path.relative_to(folder).parts
-        paths = [file for file in paths if file == path or file.name.lower().endswith(SUFFIXES)]
-    elif path.is_dir():
-        paths = walk(folder := path)
+        paths = [file for file in walk(folder) if file == path or _is_image(file.name)]
+        (table,) = in_folder(folder, [path])
     else:
-        advice = "Save it as CSV." if suffix in (".xlsx", ".xls", ".ods") else f"Give {FORMS}."
+        advice = "Save it as CSV." if suffix in folders.OTHER_SPREADSHEETS else f"Give {FORMS}."
         raise Refusal(f"{path} is no data set that cnnvit reads. {advice}")
     return paths, partial(_read, path, partial(in_folder, folder, paths), table, reading)
 
 
-def _cifar_files(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path] * (path.suffix in (".gz", ".tgz", ".tar"))
-    for inner, members in archive.MEMBERS.items():
-        for folder in (path, path / inner):
-            if all(map(Path.is_file, files := [folder / name for name in members])):
-                return files
-    return [path / name for name in archive.PACKED if (path / name).is_file()][:1]
+def _is_image(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
 
 
 def _read(path: Path, listed: Callable[[], Files], table: Key | None, reading: Reading) -> Source:
     try:
         files, notes = listed(), Notes()
-        images, others = sort_out(files, notes)
-        if shards := parquet.find_shards(others, files):
+        images, others = _sort_out(files, notes)
+        shards = parquet.find_shards(others, files)
+        if shards:
+            notes.skipped[NO_ROW] += map("/".join, images)
+            notes.skipped[NOT_IMAGES] += ["/".join(key) for key in others if key not in shards]
             return parquet.read_parquet(shards, files, reading, notes)
-        rows = _labelled(images, others, files, table, reading, notes)
-        rows["name"] = rows["key"].map("/".join)
+        rows, column = _labelled(images, others, files, table, reading, notes)
+        rows = rows.assign(name=rows["key"].map("/".join))
+        if reading.group and "owner" not in rows:
+            has_label = rows["label"] != ""
+            rows.loc[has_label, "owner"] = folders.group_folders(rows[has_label], notes)
+            rows = rows.fillna({"owner": ""})
         return assemble(
-            rows, lambda own: [partial(load, files[key]) for key in own["key"]], reading, notes
+            rows, lambda own: map(files.__getitem__, own["key"]), reading, notes, (), column
         )
     except Refusal as error:
         raise Refusal(f"{path}: {error}") from None
+
+
+def _sort_out(files: Files, notes: Notes) -> tuple[list[Key], list[Key]]:
+    """The photos, and the files that are no images."""
+    images, others = [], []
+    for key in sorted(files):
+        if is_litter(key):
+            notes.skipped[LITTER].append("/".join(key))
+        elif _is_image(key[-1]):
+            images.append(key)
+        else:
+            others.append(key)
+    companions = find_companions(images, files)
+    notes.skipped[COMPANIONS] += map("/".join, sorted(companions))
+    return [key for key in images if key not in companions], others
 
 
 def _labelled(
@@ -95,41 +119,58 @@ def _labelled(
     table: Key | None,
     reading: Reading,
     notes: Notes,
-) -> pd.DataFrame:
-    """By a table, if there is one that says more than the folders do."""
-    tiny = (*root_of(images), *TINY_LABELS) in files
-    tables = [table] if table else [] if tiny else find_tables(others, images)
+) -> tuple[pd.DataFrame, str]:
+    """The images' rows and the labels' column: by a table, if it says more than the folders do."""
+    if table:
+        tables = [table]
+    elif (*folders.root_of(images), *folders.TINY_LABELS) in files:
+        tables = []
+    else:
+        tables = find_tables(others, images)
+    folder_notes = Notes()  # which count only if the folders turn out to give the labels
     by_folder: dict[Key, str] = {}
+    fault = (
+        f"It has {len(images):,} images but no two class folders. Put each class's images in a "
+        "folder of its own, as in photos/cat/1.jpg, or add a CSV table of names and labels. If "
+        "your classes are named like splits, add --label folder."
+    )
     try:
-        in_folders = read_folders(images, files)
+        as_listed = folders.read_folders(images, files, reading)
+        in_folders = folders.choose_classes(as_listed, reading, folder_notes)
         labelled = in_folders[in_folders["label"] != ""]
-        if labelled["label"].nunique() > 1 and (not table or reading.label == FOLDER):
+        if labelled["label"].nunique() > 1 and (not table or reading.label in (FOLDER, SUBFOLDER)):
             by_folder = dict(zip(labelled["key"], labelled["label"], strict=True))
-        fault = (
-            f"It has {len(images):,} images but no two class folders. Put each class's images in a "
-            "folder of its own, as in photos/cat/1.jpg, or add a CSV table of names and labels."
-        )
     except Refusal as error:
         fault = str(error)
-    rows = read_tables(tables, images, files, by_folder, reading, notes) if tables else None
-    unused = others if rows is None else [key for key in others if key not in tables]
-    notes.skipped[NOT_IMAGES] += map("/".join, unused)
-    if rows is not None:
-        return rows
-    if not tables and reading.label != FOLDER and (asked := list(reading.columns)):
-        raise Refusal(f"It has no table of labels, so there is no {asked[0]} column to name.")
-    if tables and images and (reading.group or not by_folder):
-        fault = (
-            f"No column of {'/'.join(tables[0])} names its images, which are named like "
-            f"{'/'.join(images[0])}. Check the names and their extensions there, and save it "
-            "as CSV UTF-8."
-        )
-    elif by_folder:
-        notes.doubts.extend(doubts(in_folders))
-        if lists := [key for key in tables if split_of(key[-1]) or "split" in words(key[-1])]:
+
+    found = read_tables(tables, images, files, by_folder, reading, notes) if tables else None
+    rows = found.rows if found else None
+    notes.skipped[NOT_IMAGES] += ["/".join(key) for key in others if not found or key not in tables]
+    if not found:
+        asked = [role for role, name in reading.columns.items() if name not in (FOLDER, SUBFOLDER)]
+        if tables and images and (asked or not by_folder):
+            raise Refusal(
+                f"No column of {'/'.join(tables[0])} names its images, which are named like "
+                f"{'/'.join(images[0])}. Check the names and their extensions there, and save it "
+                "as CSV UTF-8."
+            )
+        if asked:
+            raise Refusal(f"It has no table of labels, so there is no {asked[0]} column to name.")
+        if not by_folder:
+            raise Refusal(fault)
+        lists = [key for key in tables if split_of(key[-1]) or "split" in words(key[-1])]
+        if lists:
             notes.told.append(f"No split was taken from {'/'.join(lists[0])}.")
-        return in_folders
-    raise Refusal(fault)
+    column = found.column if found else FOLDER
+    if column == FOLDER and by_folder:
+        if not reading.label:
+            unread = [] if found else find_tables(others, images, MAY_HOLD_LABELS)
+            folders.question_batches(in_folders, unread, notes)
+        notes.told.extend(folder_notes.told)
+        notes.doubts.extend(folder_notes.doubts)
+        notes.stops.extend(folder_notes.stops)
+        column = FOLDER if in_folders is as_listed else SUBFOLDER
+    return in_folders if rows is None else rows, column
 
 
 def read_digits() -> Source:
