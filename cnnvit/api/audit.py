@@ -1,5 +1,6 @@
 """`cnnvit data`: what a data set holds, and what in it would spoil a study."""
 
+import re
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,10 +11,13 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from cnnvit.data.cache import locate, look_into
-from cnnvit.data.dataset import FEWEST_SCORED, Dataset, open_dataset
+from cnnvit.data.dataset import Dataset, open_dataset
 from cnnvit.data.decoding import Contents
-from cnnvit.data.sources import source
-from cnnvit.metrics import spread
+from cnnvit.data.problems import REMEDIES, Problem
+from cnnvit.data.sources.source import UNSPLIT
+from cnnvit.data.survey import survey
+from cnnvit.errors import counted
+from cnnvit.metrics import Array, spread
 from cnnvit.study.arguments import checked
 from cnnvit.study.datasets import DataName
 from cnnvit.study.recipe import Recipe
@@ -23,20 +27,8 @@ from cnnvit.study.values import Count, Text
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MOST_CLASSES, MOST_LISTED, MOST_DRAWN, A_CLASS = 20, 3, 40, 8
-BROKEN, LEAKS, CONFLICTS = "broken images", "pictures in two splits", "pictures in two classes"
-SMALL = "classes too small to score"
-REMEDIES = {
-    BROKEN: "Replace or remove them, or write 'skip_broken: true' in the study.",
-    LEAKS: "They flatter the scores. Keep each picture's copies in one split.",
-    CONFLICTS: "One label of each is wrong. Remove that copy.",
-    SMALL: f"Each needs {FEWEST_SCORED} test images. Add images, or use --exclude.",
-    source.COMPANIONS: "They are left out.",
-    source.NO_FILE: "They are left out. Add the files if you have them.",
-    source.NO_ROW: "They are left out. Add rows to use them.",
-    source.NO_CLASS: "They are left out. Label them to use them.",
-    source.SEVERAL: "They are left out. Give each one label to use it.",
-}
+MOST_CLASSES, MOST_LISTED, A_ROW = 20, 3, 8
+LINE = 100
 
 
 @checked
@@ -59,7 +51,10 @@ def audit_data(
     """
     keys: dict[str, Any] = {"image": image, "label": label, "group": group, "exclude": exclude}
     name, contents = look_into(locate(str(data)), image_size, Reading(**keys))
-    return Audit(name, contents, open_dataset(name, Recipe(image_size=image_size)))
+    recipe = Recipe(image_size=image_size)
+    found = survey(name, contents, recipe)
+    data_set = open_dataset(found.name, recipe)
+    return Audit(found.name, contents, data_set, found.problems, found.families, found.conflicts)
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,6 +64,9 @@ class Audit:
     name: DataName
     contents: Contents
     data: Dataset
+    _problems: list[Problem]
+    families: list[list[str]]  # the names in each family of related photos, the largest first
+    conflicts: list[list[str]]  # the names of each picture that has two labels
 
     @property
     def counts(self) -> pd.DataFrame:
@@ -81,63 +79,62 @@ class Audit:
         splits = self.data.splits.items()
         return {path: (name, n) for name, split in splits for n, path in enumerate(split.paths)}
 
-    @cached_property
+    @property
     def leaks(self) -> list[list[str]]:
-        copies = self.contents.copies
-        return [names for names in copies if len({self._places[n][0] for n in names}) > 1]
+        """The names of each picture that is in two splits."""
+        return [list(names) for names in self.name.leaks]
 
     def _label(self, path: str) -> str:
         split, place = self._places[path]
         return self.data.classes[self.data[split].labels[place]]
 
-    @cached_property
-    def _found(self) -> dict[str, list[list[str]]]:
-        """By problem. An entry has several items if it is a picture's copies."""
-        contents, totals = self.contents, self.counts.sum(axis=1)
-        found = {
-            BROKEN: [[f"{name}: {why}"] for name, why in contents.broken.items()],
-            LEAKS: self.leaks,
-            CONFLICTS: [
-                [n if self._label(n) in n.split("/") else f"{n} ({self._label(n)})" for n in names]
-                for names in contents.conflicts
-            ],
-            SMALL: [[f"{name} ({totals[name]})"] for name in self.data.small_classes],
-            **{reason: [[n] for n in names] for reason, names in contents.skipped.items()},
-        }
-        return {problem: found[problem] for problem in REMEDIES if found.get(problem)}
+    def _image(self, path: str) -> Array:
+        split, place = self._places[path]
+        return self.data[split][place].images[0]
 
     @property
     def problems(self) -> pd.DataFrame:
         """A row for each file, table row or class. A picture's copies each name its first."""
-        rows = [
-            (problem, f"{first} ~ {item}" if others else first)
-            for problem, entries in self._found.items()
-            for first, *others in entries
-            for item in others or [first]
-        ]
+        rows = []
+        for problem in self._problems:
+            for first, *copies in problem.cases:
+                items = [f"{first} ~ {copy}" for copy in copies] or [first]
+                rows += [(problem.title, item) for item in items]
         return pd.DataFrame(rows, columns=["problem", "item"])
 
-    def contact_sheet(self) -> "Figure":
-        """A row of training images for each of the first 40 classes."""
+    def contact_sheet(self, classes: slice = slice(None)) -> "Figure":
+        """A row of training images for each class, or for some, such as `slice(40, 80)`."""
         from cnnvit.report.figures.pictures import picture_rows
 
         train, rows = self.data["train"], dict[str, Any]()
-        for label, (name, count) in enumerate(self.counts.sum(axis=1)[:MOST_DRAWN].items()):
+        for label, (name, count) in list(enumerate(self.counts.sum(axis=1).items()))[classes]:
             own = train[train.labels == label]
-            rows[f"{name} ({count:,})"] = own[spread(len(own), A_CLASS)].images if own else []
-        return picture_rows(rows, A_CLASS)
+            rows[f"{name} ({count:,})"] = own[spread(len(own), A_ROW)].images if own else []
+        return picture_rows(rows, A_ROW)
 
-    def show_conflicts(self) -> "Figure | None":
-        """The pictures that carry two labels, or None if there are none."""
+    def show_families(self, count: int = 10) -> "Figure | None":
+        """A row for some families, from the largest to the smallest; None if there are none."""
+        from cnnvit.report.figures.pictures import picture_rows
+
+        rows = {}
+        for place in dict.fromkeys([0, *spread(len(self.families), count)[1:]]):
+            for names in self.families[place : place + 1]:
+                shown = [self._image(names[n]) for n in spread(len(names), A_ROW)]
+                rows[f"Family {place + 1}\n{len(names):,} images"] = shown
+        return picture_rows(rows, A_ROW) if rows else None
+
+    def show_conflicts(self, pictures: slice = slice(None)) -> "Figure | None":
+        """The pictures that carry two labels, or a slice of them; None if there are none."""
         from cnnvit.report.figures.pictures import captioned
 
-        pairs = [{self._label(n): n for n in names} for names in self.contents.conflicts]
-        shown = [each for own in pairs[: MOST_DRAWN // 2] for each in list(own.items())[:2]]
-        images = [self.data[s][n].images[0] for s, n in (self._places[path] for _, path in shown)]
-        labels, files = ([each[place] for each in shown] for place in (0, 1))
-        return (
-            captioned(images, labels, [f.rpartition("/")[2] for f in files], 4) if shown else None
-        )
+        shown: list[str] = []
+        for names in self.conflicts[pictures]:
+            by_label = {self._label(name): name for name in names}
+            shown += list(by_label.values())[:2]
+        if not shown:
+            return None
+        files = [name.rpartition("/")[2] for name in shown]
+        return captioned(list(map(self._image, shown)), map(self._label, shown), files, A_ROW // 2)
 
     def as_json(self) -> dict[str, Any]:
         contents, counts, sizes = self.contents, self.counts, self.counts.sum(axis=1)
@@ -154,10 +151,15 @@ class Audit:
             "skipped_files": contents.skipped,
             "broken": contents.broken,
             "leaks": self.leaks,
-            "conflicts": contents.conflicts,
+            "conflicts": self.conflicts,
             "single_image_classes": list(sizes.index[sizes == 1]),
             "small_classes": self.data.small_classes,
-            "notes": [*contents.told, *contents.doubts],
+            "family_count": len(self.families),
+            "families": self.families,
+            "test_with_relative": len(self.data.test_with_relative),
+            "mirror_changes_label": self.name.mirror_changes_label,
+            "notes": [*contents.told, *contents.stops, *contents.doubts],
+            "doubts": list(self.name.doubts),
         }
 
     def _lines(self) -> Iterator[str]:
@@ -165,26 +167,46 @@ class Audit:
         counts = ", ".join(f"{count:,} {split}" for split, count in found["counts"].items())
         classes = f"{len(found['classes']):,} classes"
         yield f"{self.name.name}: {classes}; {counts} images; digest {found['digest'][:12]}"
-        yield from self.contents.told
-        if self.data["test"].file.stem == source.UNSPLIT:
+        yield from self.name.notes
+        if self.data["test"].file.stem == UNSPLIT:
             yield "The data gives no splits, so cnnvit made them."
         yield f"\n{self.counts.to_string(max_rows=MOST_CLASSES, min_rows=MOST_CLASSES // 2)}\n"
-        if (ratio := round(found["imbalance"], 1)) > 1:
-            yield f"The largest class has {ratio} times the images of the smallest."
+        imbalance = round(found["imbalance"], 1)
+        if imbalance > 1:
+            yield f"The largest class has {imbalance} times the images of the smallest."
         quiet = {r: n for r, n in found["skipped_by_reason"].items() if r not in REMEDIES}
         if quiet:
             yield f"Skipped: {', '.join(f'{reason} ({n:,})' for reason, n in quiet.items())}."
-        yield from (textwrap.fill(doubt, 100) for doubt in self.contents.doubts)
-        for problem, entries in self._found.items():
-            yield f"{problem.capitalize()} ({len(entries):,}). {REMEDIES[problem]}"
-            if problem == SMALL:
-                entries = [[textwrap.shorten(", ".join(name for (name,) in entries), 200)]]
-            for items in entries[: MOST_LISTED if problem in (BROKEN, LEAKS, CONFLICTS) else 1]:
-                # Both ends of a long family: its names are sorted, so those lie in other folders.
-                more = [f"{len(items) - 2:,} more"] * (len(items) > 2)
-                yield f"  {' ~ '.join([items[0], *more, *items[1:][-1:]])}"
-        if not (self._found or self.contents.doubts):
+        yield from self._family_lines()
+        for doubt in self.name.doubts:
+            yield textwrap.fill(
+                doubt, LINE, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+            )
+        if not self.name.doubts:
             yield "No problem was found."
+
+    def _family_lines(self) -> Iterator[str]:
+        if self.families:
+            images = sum(map(len, self.families))
+            yield (
+                f"Families of related photos: {len(self.families):,}, with {images:,} images. "
+                "No split that cnnvit makes parts a family."
+            )
+        for names in self.name.family_examples[:MOST_LISTED]:
+            yield f"  {names[0]} ~ {names[-1]}"
+        if self.data.test_with_relative:
+            related = counted(len(self.data.test_with_relative), "test image")
+            yield f"With a relative in training: {related}. A report scores the others too."
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """IPython's hook. In a notebook, the advice names parameters in place of flags."""
+        flag = r"--(image|label|group|exclude)\b"
+        text = re.sub(flag + r"\s+('[^']*'|[^\s,]+?)(?=[.,;]?(\s|$))", _assignment, repr(self))
+        printer.text(re.sub(flag, r"the parameter \1", text))
+
+
+def _assignment(match: re.Match[str]) -> str:
+    return f"{match[1]}={match[2].strip(chr(39))!r}"

@@ -14,6 +14,7 @@ import pandas as pd
 from cnnvit import places
 from cnnvit.data.decoding import Contents, decode_source
 from cnnvit.data.pixels import READING
+from cnnvit.data.problems import REMEDIES
 from cnnvit.data.sources import download
 from cnnvit.data.sources.forms import DIGITS, find_source
 from cnnvit.data.sources.source import LITTER, NOT_IMAGES, Source
@@ -25,8 +26,7 @@ from cnnvit.study.fingerprint import digest
 from cnnvit.study.schema import Reading
 
 CONTENTS = "contents.json"
-AS_PUBLISHED = "as-published"  # an empty file, beside images that came in their authors' archive
-EDITION = f"{READING}.4"  # Raise the last number with any change to a reader or to kin.py.
+EDITION = f"{READING}.5"  # Raise the last number with any change to a reader or to decoding.py.
 AS_IT_IS = Reading()
 MOST_LISTED = 50
 
@@ -59,16 +59,24 @@ def prepare(data: str, size: int, reading: Reading = AS_IT_IS) -> DataName:
     if data in BUILT_IN:
         cached = cached_folder(BUILT_IN[data].digest, size).is_dir()
         return BUILT_IN[data] if cached else _prepare_built_in(BUILT_IN[data], size)
-    name, contents = look_into(path := locate(data), size, reading)
+    name, contents = look_into(locate(data), size, reading)
+    refuse_unfit(locate(data), contents, reading)
+    return name
+
+
+def refuse_unfit(path: Path, contents: Contents, reading: Reading) -> None:
+    """Stops at what no study may train in spite of."""
+    if contents.stops:
+        raise Refusal(f"{path}: {' '.join(contents.stops)}")
     if contents.broken and not reading.skip_broken:
         lines = [f"  {file}: {why}\n" for file, why in contents.broken.items()]
-        more = f"  and {len(lines) - MOST_LISTED:,} more, which `cnnvit data` lists in a file\n"
-        listed = "".join(lines[:MOST_LISTED]) + more * (len(lines) > MOST_LISTED)
+        if len(lines) > MOST_LISTED:
+            more = len(lines) - MOST_LISTED
+            lines[MOST_LISTED:] = [f"  and {more:,} more, which `cnnvit data` lists in a file\n"]
         raise Refusal(
-            f"{path} has images that cannot be read:\n{listed}Replace or remove them, or write "
-            "'skip_broken: true' in the study file."
+            f"{path} has images that cannot be read:\n{''.join(lines)}Replace or remove them, or "
+            "leave them out with --skip-broken (skip_broken in a study file and in Python)."
         )
-    return name
 
 
 def locate(data: str) -> Path:
@@ -108,15 +116,21 @@ def name_of(path: Path, contents: Contents) -> DataName:
         own = own.model_copy(update={"name": "cifar10"})
     if own.name in BUILT_IN:
         return own
-    names = {"class_names": contents.classes, "leaks": contents.leaks, "broken": [*contents.broken]}
+    notes = list(contents.told)
     left_out = [
         f"{len(each):,} {reason}"
         for reason, each in contents.skipped.items()
-        if reason not in (LITTER, NOT_IMAGES)
+        if reason not in (LITTER, NOT_IMAGES, *REMEDIES)
     ]
-    notes = [*contents.told, *[f"Left out: {'; '.join(left_out)}."] * bool(left_out)]
-    told = {"notes": notes, "doubts": contents.doubts}
-    return DataName.model_validate(own.model_dump() | names | told)
+    if left_out:
+        notes.append(f"Left out: {'; '.join(left_out)}.")
+    return own.with_(
+        class_names=contents.classes,
+        broken=list(contents.broken),
+        notes=notes,
+        doubts=[*contents.stops, *contents.doubts],
+        depth=contents.depth,
+    )
 
 
 def lost_classes(then: DataName, now: DataName, size: int) -> list[str]:
@@ -154,8 +168,6 @@ def look_into(path: Path, size: int, reading: Reading = AS_IT_IS) -> tuple[DataN
             contents = _store(read, size)
             _replace(seen, json.dumps({stamp: contents.model_dump()}))
         name, folder = name_of(path, contents), cached_folder(contents.digest, size)
-        if name.name in ARCHIVES:
-            (folder / AS_PUBLISHED).touch()
         # The same pixels may have come under other names before.
         if contents.groups or not json.loads((folder / CONTENTS).read_bytes())["groups"]:
             _replace(folder / CONTENTS, _summary(contents))

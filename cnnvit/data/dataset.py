@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from html import escape
@@ -14,20 +15,21 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from cnnvit import places
-from cnnvit.data.cache import AS_PUBLISHED, CONTENTS, cached_folder, locate, prepare
+from cnnvit.data import families
+from cnnvit.data.cache import CONTENTS, cached_folder, locate, look_into, prepare, refuse_unfit
+from cnnvit.data.decoding import Index, read_index
+from cnnvit.data.problems import small_classes
 from cnnvit.data.sources.source import UNSPLIT
 from cnnvit.data.split import divide, divide_groups
 from cnnvit.errors import Refusal, counted, nearest
 from cnnvit.metrics import Array
 from cnnvit.study.arguments import checked
-from cnnvit.study.datasets import NAMES, PUBLISHED, DataName
+from cnnvit.study.datasets import BUILT_IN, NAMES, DataName
 from cnnvit.study.recipe import Recipe
 from cnnvit.study.schema import Reading
 from cnnvit.study.values import Text
 
 TEST_FRACTION = 0.2  # of a data set that brings no splits
-FEWEST_SCORED = 5  # test images: with fewer, one mistake moves a recall by over 20 points
-MOST_NAMED = 8
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,9 +40,9 @@ class Split:
     size: int
     rows: Array
     labels: Array
-    families: Array  # for all the file's rows, a number that an image shares with its kin
+    families: Array  # for all the file's rows, a number that an image shares with its relatives
     names: Sequence[str] = ()  # of all the file's rows, where the source has any
-    owners: Array | None = None  # likewise, a number for each group, where a column was named
+    is_grouped: bool = False  # whether the data set has any group or family
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -63,8 +65,8 @@ class Split:
 
     @property
     def groups(self) -> Array | None:
-        """A number for each image that it shares with its group; None if no group was named."""
-        return None if self.owners is None else self.owners[self.rows]
+        """Each image's number, which its group and its family share; None if there are none."""
+        return self.families[self.rows] if self.is_grouped else None
 
     def __repr__(self) -> str:
         return f"{counted(len(self), 'image')} of {self.size} pixels: .images, .labels, .paths"
@@ -72,13 +74,15 @@ class Split:
 
 @dataclass(frozen=True, repr=False)
 class Dataset:
-    """Without a `name`, `classes` are those of the last source with these pixels."""
+    """The training, validation and test images, and the names of their classes."""
 
     classes: list[str]
-    groups: list[str] | None
+    groups: list[str] | None  # each class's coarse class
     splits: dict[str, Split]
-    keeps_copies: bool = False  # whether copies played a part in a split that was made here
-    name: DataName | None = None
+    name: DataName
+    # In splits that the user made, the places of the test images with a relative in training.
+    test_with_relative: tuple[int, ...] = ()
+    keeps_copies: bool = False
 
     def __getitem__(self, split: str) -> Split:
         if split not in self.splits:
@@ -96,33 +100,15 @@ class Dataset:
 
     @property
     def small_classes(self) -> list[str]:
-        counts = self.counts
-        small = (counts["test"] < FEWEST_SCORED) | (counts == 0).any(axis=1)
-        return list(counts.index[small & counts.any(axis=1)])
-
-    @property
-    def test_with_relative(self) -> tuple[int, ...]:
-        """In splits that the user made, the places of test images with a relative in training."""
-        return ()
+        return small_classes(self.counts)
 
     def warnings(self, name: DataName) -> list[str]:
         """What to know before training on it."""
-        told = [*name.notes, *name.doubts]
-        if name.leaks:
-            leaks = counted(len(name.leaks), "picture")
-            told.append(f"{leaks} in two splits will flatter the scores. `cnnvit data` names them.")
-        if small := self.small_classes:
-            more = f" and {len(small) - MOST_NAMED:,} more" * (len(small) > MOST_NAMED)
-            told.append(
-                f"Too small to score, with under {FEWEST_SCORED} test images or none in a split: "
-                f"{', '.join(small[:MOST_NAMED])}{more}. Add images, or use --exclude."
-            )
-        return told
+        return [*name.notes, *name.doubts]
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{len(split):,} {name}" for name, split in self.splits.items())
-        title = self.name.name if self.name else "Data"
-        return f"{title}: {len(self.classes)} classes; {counts} images"
+        return f"{self.name.name}: {len(self.classes)} classes; {counts} images"
 
     def _repr_html_(self) -> str:
         table = self.counts.to_html(max_rows=12, border=0)
@@ -158,9 +144,8 @@ def load_data(
     (['0', '1', '2'], (359, 16, 16, 3))
     """
     keys: dict[str, Any] = {"image": image, "label": label, "group": group, "exclude": exclude}
-    name = prepare(str(data), recipe.image_size, Reading(**keys, skip_broken=skip_broken))
+    name = resolve_data(str(data), recipe, Reading(**keys, skip_broken=skip_broken))
     found = open_dataset(name, recipe)
-    found = replace(found, name=name, classes=list(name.class_names or found.classes))
     if str(data) in NAMES:
         return found
     path = places.in_project(data)
@@ -184,55 +169,70 @@ def resolve_data(
 
     `known` are those that the study's stored runs were split by.
     """
-    name = prepare(source, recipe.image_size, reading)
-    return name if source in NAMES else name.model_copy(update={"path": str(locate(source))})
+    from cnnvit.data.survey import survey  # which opens the data set to look at its splits
+
+    if source in NAMES:
+        return prepare(source, recipe.image_size, reading)
+    path = locate(source)
+    name, contents = look_into(path, recipe.image_size, reading)
+    refuse_unfit(path, contents, reading)
+    if name.name not in BUILT_IN:
+        name = survey(name, contents, recipe, known).name
+    return name.with_(path=str(path))
 
 
 def open_dataset(data: DataName, recipe: Recipe) -> Dataset:
+    """The same split on any machine: it depends on the pixels, `data` and the recipe alone."""
     folder = cached_folder(data.digest, recipe.image_size)
     if not folder.is_dir():
         raise Refusal(f"{folder} has gone from the cache. `cnnvit run` decodes the images again.")
     try:
         contents = json.loads((folder / CONTENTS).read_bytes())
-        plain = data.digest in PUBLISHED or (folder / AS_PUBLISHED).exists()
-        splits, related = _split(folder, recipe, plain, contents.get("names", {}))
-    except (OSError, KeyError, ValueError, BadZipFile) as error:
+        index = read_index(folder)
+        parts = _open_parts(folder, index, data, recipe.image_size, contents.get("names", {}))
+    except (OSError, KeyError, ValueError, BadZipFile, zlib.error) as error:
         raise Refusal(f"The cache at {folder} is damaged ({error}). Delete it.") from None
-    if small := [name for name, split in splits.items() if len(split) < 2]:
-        raise Refusal(
-            f"There are too few different images to make a {small[0]} set. A class needs at least "
-            "three that are not near-copies of each other, or of one group."
-        )
-    return Dataset(contents["classes"], contents["groups"], splits, related)
+    splits = _divided(parts, index, recipe)
+    for name, split in splits.items():
+        if len(split) < 2:
+            raise Refusal(
+                f"There are too few different images to make a {name} set. A class needs at least "
+                "three that are not identical, or of one group."
+            )
+    train, test = splits["train"], splits["test"]
+    has_relative = np.isin(test.families[test.rows], train.families[train.rows])
+    classes = list(data.class_names or contents["classes"])
+    with_relative = tuple(np.flatnonzero(has_relative).tolist())
+    return Dataset(classes, contents["groups"], splits, data, with_relative)
 
 
-def _split(
-    folder: Path, recipe: Recipe, plain: bool, names: dict[str, list[str]]
-) -> tuple[dict[str, Split], bool]:
-    """Whichever splits the source lacks are made here. Also tells whether copies played a part."""
-    parts = {
-        f.stem: _open_part(f, recipe.image_size, names.get(f.stem, ()))
-        for f in folder.glob("*.npz")
-    }
-    if "validation" in parts:
-        return {name: parts[name] for name in ("train", "validation", "test")}, False
-    name, seed = UNSPLIT if UNSPLIT in parts else "train", recipe.split_seed
-    shares = {} if "test" in parts else {"test": TEST_FRACTION}
-    shares["validation"] = recipe.validation_fraction
-    with np.load(folder / f"{name}.npz") as index:
-        whole, hashes = parts[name], [row.tobytes() for row in index["hashes"]]
-        families = np.arange(len(whole)) if plain else index["families"]
-        related = not plain and bool(index["related"])
-    rule, families = (divide, families) if whole.owners is None else (divide_groups, whole.owners)
-    sides = rule(whole.labels, hashes, families, list(shares.values()), seed)
-    parts |= {name: whole[sides == side] for side, name in enumerate(["train", *shares])}
-    return {name: parts[name] for name in ("train", "validation", "test")}, related
+def _open_parts(
+    folder: Path, index: Index, data: DataName, size: int, names: dict[str, list[str]]
+) -> dict[str, Split]:
+    """The source's own splits."""
+    numbers = families.unpack(data.families, len(index.labels))
+    if index.groups is not None:
+        numbers = families.joined(numbers, index.groups)
+    is_grouped = bool(data.families) or index.groups is not None
+    parts = {}
+    for name in np.unique(index.splits).tolist():
+        file, own = folder / f"{name}.u8", index.splits == name
+        rows = np.arange(own.sum())
+        if file.stat().st_size != len(rows) * size * size * 3:
+            raise ValueError(f"{file.name} has the wrong length")
+        labels = index.labels[own]
+        parts[name] = Split(file, size, rows, labels, numbers[own], names.get(name, ()), is_grouped)
+    return parts
 
 
-def _open_part(index_file: Path, size: int, names: Sequence[str]) -> Split:
-    with np.load(index_file) as index:
-        labels, owners = index["labels"], index.get("owners")
-        families = index.get("families", np.arange(len(labels))) if owners is None else owners
-    if (file := index_file.with_suffix(".u8")).stat().st_size != len(labels) * size * size * 3:
-        raise ValueError(f"{file.name} has the wrong length")
-    return Split(file, size, np.arange(len(labels)), labels, families, names, owners)
+def _divided(parts: dict[str, Split], index: Index, recipe: Recipe) -> dict[str, Split]:
+    """Makes whichever splits the source lacks."""
+    shares = {"test": TEST_FRACTION, "validation": recipe.validation_fraction}
+    shares = {name: share for name, share in shares.items() if name not in parts}
+    if shares:
+        name = UNSPLIT if UNSPLIT in parts else "train"
+        whole, hashes = parts[name], index.hashes[index.splits == name].tolist()
+        rule = divide if index.groups is None else divide_groups
+        sides = rule(whole.labels, hashes, whole.families, [*shares.values()], recipe.split_seed)
+        parts = parts | {name: whole[sides == side] for side, name in enumerate(["train", *shares])}
+    return {name: parts[name] for name in ("train", "validation", "test")}

@@ -1,17 +1,18 @@
 """Decodes a source into a folder of arrays: each split by class, then by pixel hash."""
 
 import hashlib
-import zipfile
-import zlib
-from collections import defaultdict
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Iterator
 from functools import partial
+from io import BytesIO
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+from zipfile import ZipFile
 
 import numpy as np
 import pandas as pd
 from joblib import Parallel, cpu_count, delayed
+from PIL import Image
 from tqdm import tqdm
 
 from cnnvit.data.pixels import UNREADABLE, resize
@@ -22,6 +23,10 @@ from cnnvit.metrics import Array
 from cnnvit.study.values import Frozen
 
 MOST_THREADS = 4  # each holds a few copies of one photo
+SPLITS = (UNSPLIT, "train", "validation", "test")
+# Related photos are looked for in previews, so that the study's image size plays no part.
+PREVIEWS, PREVIEW_PIXELS = "previews.zip", 128
+COPIED_SHARE, FEWEST_COPIED = 0.8, 5  # of the pictures of a class that only repeats others
 
 
 class Contents(Frozen):
@@ -29,15 +34,23 @@ class Contents(Frozen):
 
     digest: str
     classes: list[str]
-    groups: list[str] | None
+    groups: list[str] | None  # each class's coarse class
+    depth: int | None
     skipped: dict[str, list[str]]  # by reason
     told: list[str]
     doubts: list[str]
+    stops: list[str]
     broken: dict[str, str]  # each unreadable image, and why
     names: dict[str, list[str]]  # each of the source's own splits' images, in stored order
-    copies: list[list[str]]  # each picture that is there more than once
-    leaks: list[list[str]]  # those of them that are in two of the source's own splits
-    conflicts: list[list[str]]  # in two classes, the same way up: a mirror may be another class
+
+
+class Index(NamedTuple):
+    """All the images of a cached data set: split after split, and each in stored order."""
+
+    labels: Array
+    hashes: Array  # of 32 bytes each
+    groups: Array | None  # a number for each of the user's groups
+    splits: Array  # the name of the source's own split
 
 
 class _Row(NamedTuple):
@@ -45,95 +58,107 @@ class _Row(NamedTuple):
     pixel_hash: bytes
     place: int  # in the order of decoding
     name: str
-    owner: str
+    group: str
 
 
 def decode_source(source: Source, size: int, folder: Path) -> Contents:
-    from cnnvit.data import kin  # with much of SciPy, which no reader of the cache should wait for
-
     _check_labels(source)
-    whole, parts = hashlib.sha256(), {}
     broken: dict[str, str] = {}
-    sketches = np.empty(sum(len(part.labels) for part in source.parts.values()), kin.SKETCH)
-    rows: list[_Row] = []
-    for split, part in source.parts.items():
-        parts[split] = _decode_part(part, size, folder / split, broken, sketches[len(rows) :])
-        rows += parts[split]
-        whole.update(f"{split}:{len(parts[split])}:".encode())
-        for row in parts[split]:
+    with ZipFile(folder / PREVIEWS, "w") as archive:
+        parts = {
+            split: _decode_part(part, size, folder / split, broken, archive)
+            for split, part in source.parts.items()
+        }
+    rows = [row for own in parts.values() for row in own]
+    # Numbered as they come, so that their names play no part. An empty cell is no group.
+    groups = pd.factorize(pd.Series([row.group or n for n, row in enumerate(rows)]))[0]
+    has_groups = any(part.owners for part in source.parts.values())
+    whole, start = hashlib.sha256(), 0
+    for split, own in parts.items():
+        whole.update(f"{split}:{len(own)}:".encode())
+        for row in own:
             whole.update(row.label.to_bytes(4, "big") + row.pixel_hash)
-    labels = np.array([row.label for row in rows], np.int64)
-    hashes = np.frombuffer(b"".join(row.pixel_hash for row in rows), np.uint8).reshape(-1, 32)
-    splits = np.repeat(range(len(parts)), list(map(len, parts.values())))
-    found, names = kin.find(sketches, hashes, labels), [row.name for row in rows]
-    columns: dict[str, Array] = {"labels": labels, "hashes": hashes}
-    if any(part.owners for part in source.parts.values()):
-        # Numbered as they come, so that their names play no part. An empty cell is no group.
-        numbers = pd.factorize(pd.Series([row.owner or n for n, row in enumerate(rows)]))[0]
-        whole.update(b"groups:" + numbers.astype("<i8").tobytes())
-        columns["owners"] = kin.joined(numbers, found.copies)
-    for number, split in enumerate(parts):
-        own = splits == number
-        families = (found.alikes if split == UNSPLIT else found.copies)[own]
-        related = len(set(families)) < len(families) or (split == UNSPLIT and found.any_alike)
-        each: dict[str, Any] = {name: values[own] for name, values in columns.items()}
-        np.savez(folder / f"{split}.npz", families=families, related=related, **each)
+        np.savez(
+            folder / f"{split}.npz",
+            labels=np.array([row.label for row in own], np.int64),
+            hashes=np.array([np.frombuffer(row.pixel_hash, np.uint8) for row in own]),
+            groups=groups[start : start + len(own)] if has_groups else [],
+        )
+        start += len(own)
+    if has_groups:
+        whole.update(b"groups:" + groups.astype("<i8").tobytes())
     return Contents(
         digest=whole.hexdigest(),
         classes=source.classes,
         groups=source.groups,
+        depth=source.depth,
         skipped={reason: each for reason, each in source.notes.skipped.items() if each},
         told=source.notes.told,
         doubts=source.notes.doubts,
+        stops=[*source.notes.stops, *_copied_class(rows, source.classes)],
         broken=broken,
         names={split: [row.name for row in own] for split, own in parts.items()},
-        copies=_spanning(names, found.copies, np.arange(len(rows))),
-        leaks=_spanning(names, found.copies, splits),
-        conflicts=_spanning(names, found.twins, labels),
     )
 
 
-def _spanning(names: list[str], families: Array, kinds: Array) -> list[list[str]]:
-    """The names in each family that has images of more than one kind."""
-    mixed = np.bincount(np.unique([families, kinds], axis=1)[0]) > 1
-    members = defaultdict(list)
-    for image in np.flatnonzero(mixed[families]):
-        members[families[image]].append(names[image])
-    return sorted(map(sorted, members.values()))
+def read_index(folder: Path) -> Index:
+    labels, hashes, groups, splits = [], [], [], []
+    for split in SPLITS:
+        if (folder / f"{split}.npz").exists():
+            with np.load(folder / f"{split}.npz") as stored:
+                labels.append(stored["labels"])
+                hashes.append(stored["hashes"].view("V32").ravel())
+                groups += list(stored.get("groups", []))
+            splits += [split] * len(labels[-1])
+    numbers = np.array(groups) if groups else None
+    return Index(np.concatenate(labels), np.concatenate(hashes), numbers, np.array(splits))
 
 
-def _shrink(size: int, load: Callable[[], Array]) -> tuple[bytes, Array, Any] | str:
-    """The hash, the pixels at the study's size and a sketch; or why there are none."""
-    from cnnvit.data.kin import sketch
+def previews(folder: Path, hashes: Array, mode: str = "RGB") -> Iterator[Image.Image]:
+    """Square, and of at most PREVIEW_PIXELS."""
+    with ZipFile(folder / PREVIEWS) as archive:
+        for key in hashes.tolist():
+            image = Image.open(BytesIO(archive.read(key.hex())))
+            image.draft(mode, None)
+            yield image
 
+
+def _shrink(size: int, load: Callable[[], Array]) -> tuple[bytes, Array, bytes] | str:
+    """The hash, the pixels at the study's size and a preview; or why there are none."""
     try:
         pixels = load()
-    except (*UNREADABLE, zipfile.BadZipFile, zlib.error) as error:
+    except UNREADABLE as error:
         return str(error)
-    return pixel_hash(pixels), resize(pixels, size), sketch(pixels)
+    side, file = min(PREVIEW_PIXELS, max(pixels.shape[:2])), BytesIO()
+    preview = Image.fromarray(pixels).resize((side, side), Image.Resampling.BILINEAR)
+    preview.save(file, "JPEG", quality=95, subsampling=0)
+    return pixel_hash(pixels), resize(pixels, size), file.getvalue()
 
 
 def _decode_part(
-    part: Part, size: int, stem: Path, broken: dict[str, str], sketches: Array
+    part: Part, size: int, stem: Path, broken: dict[str, str], archive: ZipFile
 ) -> list[_Row]:
-    """Writes the pixels, adds to `broken`, and fills the start of `sketches`."""
+    """Writes the pixels, adds their previews to `archive`, and adds to `broken`."""
     threads = min(MOST_THREADS, cpu_count())
     workers = Parallel(threads, prefer="threads", return_as="generator", batch_size=16)
     decoded = workers(map(delayed(partial(_shrink, size)), part.loaders))
     bar = tqdm(decoded, f"Decoding {stem.name}", len(part.labels), disable=None, leave=False)
-    unsorted = stem.with_suffix(".unsorted")
+    groups = part.owners or [""] * len(part.names)
+    unsorted, archived = stem.with_suffix(".unsorted"), set(archive.namelist())
     rows: list[_Row] = []
     with unsorted.open("w+b") as scratch, stem.with_suffix(".u8").open("wb") as file:
-        owners = part.owners or [""] * len(part.names)
-        for image, label, name, owner in zip(
-            bar, part.labels.tolist(), part.names, owners, strict=True
+        for image, label, name, group in zip(
+            bar, part.labels.tolist(), part.names, groups, strict=True
         ):
             if isinstance(image, str):
                 broken[name] = image
                 continue
-            sketches[len(rows)] = image[2]
-            rows.append(_Row(label, image[0], len(rows), name, owner))
-            scratch.write(image[1].tobytes())
+            key, pixels, preview = image
+            rows.append(_Row(label, key, len(rows), name, group))
+            scratch.write(pixels.tobytes())
+            if key.hex() not in archived:
+                archive.writestr(key.hex(), preview)
+                archived.add(key.hex())
         rows.sort()
         for row in rows:
             scratch.seek(row.place * size * size * 3)
@@ -141,8 +166,21 @@ def _decode_part(
     unsorted.unlink()
     if not rows:
         raise Refusal(f"No image of {stem.name} can be read. {name}: {broken[name]}.")
-    sketches[: len(rows)] = sketches[[row.place for row in rows]]
     return rows
+
+
+def _copied_class(rows: list[_Row], classes: list[str]) -> list[str]:
+    """Names a class that repeats the others, as when a download holds itself once more."""
+    pictures = pd.DataFrame({(row.label, row.pixel_hash) for row in rows}, columns=["label", "key"])
+    repeated = pictures.duplicated("key", keep=False).groupby(pictures["label"])
+    counts = repeated.sum()[(repeated.mean() >= COPIED_SHARE) & (repeated.sum() >= FEWEST_COPIED)]
+    if counts.empty:
+        return []
+    name = classes[counts.idxmax()]
+    return [
+        f"The class {name!r} is a copy of the rest: {counts.max():,} of its pictures are in other "
+        f"classes too. Remove it, or leave it out with --exclude {shlex.quote(name)}."
+    ]
 
 
 def _check_labels(source: Source) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from cnnvit.metrics import Array
 
-FEW = 16  # a family of no more images is never taken apart, nor too big to hold out
+FEW = 16  # a family of no more images is never too big to hold out
 
 
 def pixel_hash(pixels: Array) -> bytes:
@@ -49,7 +49,21 @@ def divide(
             free = free[np.argsort(sizes[free] > max(wanted, FEW), kind="stable")]  # too big: last
             taken = np.cumsum(sizes[free]) - sizes[free] < wanted
             sides[free[taken]], free = side, free[~taken]
+    _reach_every_side(sides, family, labels, len(shares) + 1)
     return sides[family]
+
+
+def _reach_every_side(sides: Array, family: Array, labels: Array, count: int) -> None:
+    """Moves a family to each side that lacks a class, as one may that shares its families."""
+    for side in range(count):
+        for label in np.setdiff1d(labels, labels[sides[family] == side]):
+            if label in labels[sides[family] == side]:  # It came along with another class.
+                continue
+            for own in np.unique(family[labels == label]):
+                left_behind = labels[(sides[family] == sides[own]) & (family != own)]
+                if side == 0 or np.isin(labels[family == own], left_behind).all():
+                    sides[own] = side
+                    break
 
 
 def divide_groups(

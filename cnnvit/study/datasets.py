@@ -1,6 +1,8 @@
 """What names a data set, and the built-in ones, whose digests are pinned."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ConfigDict
 
 from cnnvit.study.values import Frozen
 
@@ -10,6 +12,8 @@ if TYPE_CHECKING:
 
 class DataName(Frozen):
     """The digest leaves out every name, so those come with the data, as it was last read."""
+
+    model_config = ConfigDict(extra="ignore")  # Stored files have keys that are no longer used.
 
     name: str
     digest: str
@@ -22,14 +26,22 @@ class DataName(Frozen):
     resplit: bool = False  # whether the study's stored runs held out other images than today's do
     path: str = ""  # where it was read; empty for built-in data, and in a published study
     depth: int | None = None  # the bits of its deep grey images, where their files declare none
+    families: str = ""  # which images stay together, as data/families.py packs it
+    families_digest: str | None = None  # of that, for a run's id
+    searched: bool = False  # whether the model looked for related photos and for mirror images
+    crowded: tuple[int, ...] = ()  # the classes in which related photos had to be parted
     family_count: int = 0  # families of two or more related photos
     family_examples: tuple[tuple[str, ...], ...] = ()  # a few of them, by their files' names
     mirror_changes_label: bool = False  # as with left and right, so no run mirrors its images
 
     @property
-    def families_digest(self) -> str | None:
-        """Of which images stay together. It is part of a run's id."""
-        return None
+    def is_published(self) -> bool:
+        """Published results rest on its split, so related photos are never looked for."""
+        return self.digest in PUBLISHED or self.name in NAMES
+
+    def with_(self, **changes: Any) -> "DataName":
+        """A validated copy, in which lists have become tuples."""
+        return DataName.model_validate(self.model_dump() | changes)
 
 
 BUILT_IN = {
@@ -58,7 +70,6 @@ ARCHIVES = {
         "90528d7ca1a48142e341f4ef8d21d0de",
     ),
 }
-# Published results rest on these, so they are split as they were then, without regard to copies.
 PUBLISHED = (
     *(known.digest for known in BUILT_IN.values()),
     "2574a8c018569c4052d32b46726af60f78e604c0badd46ad943d41f61b2402fa",  # cifar10-subset
