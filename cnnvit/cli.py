@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 from cnnvit.errors import Refusal
-from cnnvit.pipeline import skip_slow_grammar
 
 INTERRUPTED = 130  # the exit status that Typer gives after Ctrl-C
 
@@ -30,7 +29,6 @@ def _obey(arguments: list[str] | None) -> int:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    skip_slow_grammar()
     gc.set_threshold(50_000)  # the collector would go through every import again and again
     atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C

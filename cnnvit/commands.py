@@ -11,7 +11,6 @@ from typer import Argument, BadParameter, Exit, Option, Typer
 
 from cnnvit import places
 from cnnvit.errors import Refusal
-from cnnvit.pipeline import preloads, warm
 
 if TYPE_CHECKING:
     from cnnvit.records.store import Store
@@ -78,9 +77,13 @@ Json = Annotated[bool, _flag("--json", "print it all as JSON")]
 OTHER_DATA = _option("PATH", "in place of the study's", parser=_data)
 Image = Annotated[str | None, _option("COLUMN", "of a table: the images' names")]
 Label = Annotated[str | None, _option("COLUMN", "of a table: the labels")]
-Group = Annotated[str | None, _option("COLUMN", "of a table: whose photos stay in one split")]
+Group = Annotated[str | None, _option("COLUMN", "whose photos stay in one split; or: folder")]
 Exclude = Annotated[list[str] | None, _option("LABEL", "leave it out; repeat for several")]
-Quick = Annotated[bool, _flag("--quick", "stop a funnel, such as photos, after its screen")]
+Skip = Annotated[bool, _flag("--skip-broken", "leave out images that cannot be read")]
+RanOn = Annotated[
+    str | None, _option("PATH", "which it has run on; default: the last", parser=_data)
+]
+Quick = Annotated[bool, _flag("--quick", "screen the models, and fine-tune none")]
 Params = Annotated[int | None, _option("N", "a limit on the model, as in 5e6", parser=_cost)]
 FileMib = Annotated[float | None, _option("MIB", "a limit on its file")]
 Latency = Annotated[float | None, _option("MS", "a limit on one prediction here")]
@@ -117,6 +120,7 @@ def run(
     label: Label = None,
     group: Group = None,
     exclude: Exclude = None,
+    skip_broken: Skip = False,
     quick: Quick = False,
     max_params: Params = None,
     max_file_mib: FileMib = None,
@@ -134,30 +138,36 @@ def run(
 ) -> None:
     """Train, evaluate and time what a study lacks, then report."""
     _check_one_place(out, publish)
-    flags = _flags(image, label, group, exclude, quick, max_params, max_file_mib, max_latency_ms)
+    flags = _reading(image, label, group, exclude, skip_broken)
+    flags |= _choosing(quick, max_params, max_file_mib, max_latency_ms)
     asked = _given(partition=partition, minutes=minutes, gpus=gpus, cpus=cpus)
-    if not slurm:
-        if asked:
-            raise Refusal("--partition, --time, --gpus and --cpus are for a cluster: add --slurm.")
-        with warm.forking():
-            warm.preload(preloads.TORCH)  # while this process does its own imports
-            from cnnvit.pipeline.plan import make_plan
-            from cnnvit.pipeline.run import run_here
-
-            return run_here(make_plan(study, data or [], runs, retrain, out, publish, flags), jobs)
-    if not find_spec("submitit"):
+    if asked and not slurm:
+        raise Refusal("--partition, --time, --gpus and --cpus are for a cluster: add --slurm.")
+    if slurm and not find_spec("submitit"):
         raise Refusal("--slurm needs submitit: pip install submitit")
-    from cnnvit.pipeline.plan import make_plan
-    from cnnvit.pipeline.slurm import Resources, check_cluster, submit_study
+    from cnnvit.pipeline.execute import TORCH, Kernels
 
-    check_cluster(places.runs(runs))
-    plan = make_plan(study, data or [], runs, retrain, out, publish, flags)
-    return submit_study(plan, Resources(**asked, at_once=jobs or Resources.at_once))
+    with Kernels() as kernels:
+        kernels.first(1, TORCH)  # it imports torch while this process does its own imports
+        from cnnvit.pipeline.run import make_plan, run_here
+        from cnnvit.study.load import load_study, with_flags
+
+        if slurm:
+            from cnnvit.pipeline.slurm import Resources, check_cluster, submit_study
+
+            check_cluster(places.runs(runs))
+        flagged = with_flags(load_study(study), flags)
+        plan = make_plan(flagged, data or [], runs, retrain, out, publish, kernels)
+        if slurm:
+            submit_study(plan, Resources(**asked, at_once=jobs or Resources.at_once), kernels)
+        else:
+            run_here(plan, jobs, kernels)
 
 
 @app.command()
 def report(
     study: StudyName,
+    data: RanOn = None,
     runs: Runs = None,
     out: Out = None,
     publish: Publish = False,
@@ -165,37 +175,43 @@ def report(
 ) -> None:
     """Rebuild the report from records, without torch or the data."""
     _check_one_place(out, publish)
-    with warm.forking():
-        warm.preload(preloads.REPORT)  # while this process does its own imports
+    from cnnvit.pipeline.execute import REPORT, Kernels
+
+    with Kernels() as kernels:
+        kernels.first(2, REPORT)  # they do their imports while this process does its own
         from cnnvit.deploy.device_timings import take_timings
-        from cnnvit.pipeline.plan import follow_data
+        from cnnvit.pipeline.plan import Plan
         from cnnvit.pipeline.run import report
 
-        follow_data(*(opened := _open(study, runs)))
+        resolved, store = _open(study, runs, data)
         for path in timings or ():
-            print(f"Added the timings of {take_timings(*opened, path)}")
-        report(*opened, out, publish)
+            print(f"Added the timings of {take_timings(resolved, store, path)}")
+        report(Plan(resolved, store, out=Path(out) if out else None, publish=publish), kernels)
 
 
 @app.command()
 def status(
     study: StudyName,
-    data: Annotated[str | None, _option("PATH", "for a funnel's forecast", parser=_data)] = None,
+    data: Annotated[str | None, OTHER_DATA] = None,
     image: Image = None,
     label: Label = None,
     group: Group = None,
     exclude: Exclude = None,
+    skip_broken: Skip = False,
     quick: Quick = False,
     max_params: Params = None,
     max_file_mib: FileMib = None,
     max_latency_ms: Latency = None,
     runs: Runs = None,
 ) -> None:
-    """Show where each run stands, and the time left. Before a funnel, what it would take."""
-    from cnnvit.pipeline.status import print_status
+    """Show where each run stands, and the time left. Before a screen, what it would take."""
+    from cnnvit.pipeline.overview import describe_study
+    from cnnvit.records.store import Store
+    from cnnvit.study.load import load_study
 
-    flags = _flags(image, label, group, exclude, quick, max_params, max_file_mib, max_latency_ms)
-    print_status(*_open(study, runs), data, flags)
+    flags = _reading(image, label, group, exclude, skip_broken)
+    flags |= _choosing(quick, max_params, max_file_mib, max_latency_ms)
+    print(*describe_study(load_study(study), Store(places.runs(runs)), data, flags), sep="\n")
 
 
 @app.command()
@@ -222,20 +238,23 @@ def export(
     out: Annotated[str, _option("DIR", "a new folder", parser=_path)],
     arch: Annotated[str | None, _option("NAME", "default: the selected model")] = None,
     seed: Annotated[int | None, _option("N", "default: the best on validation images")] = None,
+    data: RanOn = None,
     dataset: Annotated[str | None, _option("NAME", "if the study has several")] = None,
     int8: Annotated[bool, _flag("--int8", "the quantised file")] = False,
     every: Annotated[bool, _flag("--all", "every run's files, to time elsewhere")] = False,
     runs: Runs = None,
 ) -> None:
     """Write a model as a folder that needs neither cnnvit nor torch."""
-    from cnnvit.deploy.folder import export_all, export_one
-    from cnnvit.pipeline.plan import follow_data
+    from cnnvit.api.export import export_all, export_one
 
     if every and (arch or seed is not None or int8):
         raise Refusal("--all exports every model, seed and runtime: leave out the other choices.")
-    follow_data(*(opened := _open(study, runs)))
-    common = *opened, Path(out), dataset
-    print(*(export_all(*common) if every else export_one(*common, arch, seed, int8)), sep="\n")
+    resolved, store = _open(study, runs, data, arch)
+    if every:
+        told = export_all(resolved, store, Path(out), dataset)
+    else:
+        told = export_one(resolved, store, Path(out), dataset, arch, seed, int8)
+    print(*told, sep="\n")
     print(f"Folder: {out}")
 
 
@@ -279,12 +298,19 @@ def _given(**values: Any) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def _flags(*values: Any) -> dict[str, Any]:
-    """The study keys that these flags of `run` and `status` set."""
-    image, label, group, exclude, quick, params, mib, milliseconds = values
-    keys = _given(image=image, label=label, group=group, exclude=exclude)
-    limits = _given(max_params=params, max_file_mib=mib, max_latency_ms=milliseconds)
-    return keys | _given(selection=limits or None, screen={"quick": True} if quick else None)
+def _reading(
+    image: str | None, label: str | None, group: str | None, exclude: list[str] | None, skip: bool
+) -> dict[str, Any]:
+    """The study keys that these flags set."""
+    return _given(image=image, label=label, group=group, exclude=exclude, skip_broken=skip or None)
+
+
+def _choosing(
+    quick: bool, params: int | None, file_mib: float | None, latency_ms: float | None
+) -> dict[str, Any]:
+    """The study keys that these flags set."""
+    limits = _given(max_params=params, max_file_mib=file_mib, max_latency_ms=latency_ms)
+    return _given(selection=limits or None, screen={"quick": True} if quick else None)
 
 
 def _check_one_place(out: str | None, publish: bool) -> None:
@@ -292,7 +318,15 @@ def _check_one_place(out: str | None, publish: bool) -> None:
         raise BadParameter("give --out or --publish, but not both")
 
 
-def _open(study: str, runs: str | None) -> tuple["Study", "Store"]:
-    from cnnvit.records.store import open_study
+def _open(
+    study: str, runs: str | None, data: str | None, arch: str | None = None
+) -> tuple["Study", "Store"]:
+    """Says so if a later run on other data has not ended, and is passed over."""
+    from cnnvit.records.resolved import open_study, resolutions, sources_of
+    from cnnvit.study.load import load_study
 
-    return open_study(study, runs)
+    resolved, store = open_study(study, runs, data, arch)
+    newest = next(resolutions(load_study(study), store, by_command=True), resolved)
+    if not data and sources_of(newest) != sources_of(resolved):
+        print(f"This is on {sources_of(resolved)}. For {sources_of(newest)}, add --data with it.")
+    return resolved, store

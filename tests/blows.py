@@ -6,6 +6,7 @@ import subprocess
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,7 @@ from helpers import CNNVIT, variant, wait_for
 from cnnvit.records import run as files
 
 STEPS_AN_EPOCH = 21
+STARTS = count()
 NET = """
 import os
 import torch
@@ -35,16 +37,16 @@ def make(num_classes):
     net.register_buffer("ballast", torch.zeros(250_000))  # saving takes long enough to be hit
     return net
 """
-# In a run's order: the notebook that has to be executing, and the longest wait after that.
+# In a run's order: what the command has to have printed, and the longest wait after that.
 MOMENTS = {
-    "checking": ("budget", 4),
-    "starting": ("train", 8),
-    "training": ("train", 0.3),
-    "saving": ("train", 0),
-    "evaluating": ("evaluate", 0.2),
-    "exporting": ("export", 12),
-    "timing": ("latency", 6),
-    "reporting": ("aggregate", 8),
+    "checking": ("", 4),
+    "starting": ("to train", 3),
+    "training": ("to train", 0.3),
+    "saving": ("to train", 0),
+    "evaluating": ("Evaluating", 0.2),
+    "exporting": ("Exporting", 6),
+    "timing": ("Timing", 3),
+    "reporting": ("Writing the report", 4),
 }
 
 
@@ -64,16 +66,19 @@ class Target:
 
     def start(self):
         words = ["run", self.job.study.path, "--runs", self.store.folder, "--out", self.report]
-        return subprocess.Popen(
-            [*CNNVIT, *words],
-            env={**os.environ, "STEPS": str(self.folder / "steps")},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            start_new_session=True,
-            # A shell's background jobs ignore Ctrl-C, and so would their children.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        )
+        log = self.folder / f"{next(STARTS)}.log"
+        with log.open("w") as file:
+            driver = subprocess.Popen(
+                [*CNNVIT, *words],
+                env={**os.environ, "STEPS": str(self.folder / "steps")},
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                # A shell's background jobs ignore Ctrl-C, and so would their children.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+        driver.said = log.read_text
+        return driver
 
     @property
     def report(self):
@@ -105,7 +110,7 @@ class Target:
 
     def wait_until(self, driver, moment, victim, random):
         """Returns the victim's process at that moment, or None if the command ended first."""
-        notebook, longest = MOMENTS[moment]
+        line, longest = MOMENTS[moment]
         steps, stored = self.steps_taken(), len(self.finished_files())
         saving = self.run / "local/.checkpoint.pt.partial"
         saving.unlink(missing_ok=True)
@@ -117,7 +122,7 @@ class Target:
         found = None
         while not found and driver.poll() is None:
             time.sleep(0.2)
-            found = _find(driver, notebook, victim)
+            found = line in driver.said() and _find(driver, victim)
         while not begun() and driver.poll() is None:
             time.sleep(0.0005 if moment == "saving" else 0.02)
         time.sleep(random.uniform(0, longest))
@@ -127,19 +132,10 @@ class Target:
         wait_for(lambda: not self.processes(), 20)
 
 
-def _find(driver, notebook, victim):
+def _find(driver, victim):
     with suppress(psutil.Error):
-        for child in psutil.Process(driver.pid).children():
-            if any(word.endswith(f"{notebook}.ipynb") for word in child.cmdline()):
-                if victim == "driver":
-                    return child.parent()
-                # Forks share one command line, so they are known by the log that they write to.
-                log = str(Path(child.cmdline()[-2]).with_suffix(".log").resolve())
-                family = [
-                    process
-                    for process in psutil.Process(driver.pid).children(recursive=True)
-                    if process.num_threads() > 2 and log in {f.path for f in process.open_files()}
-                ]
-                kernel = next((process for process in family if process.parent() in family), None)
-                return kernel.parent() if kernel and victim == "papermill" else kernel
+        process = psutil.Process(driver.pid)
+        kernels = [child for child in process.children() if "ipykernel_launcher" in child.cmdline()]
+        if kernels:
+            return process if victim == "driver" else min(kernels, key=psutil.Process.create_time)
     return None

@@ -3,6 +3,8 @@ import shutil
 
 # The tests run side by side, so each gets one core. torch reads this as it loads.
 os.environ.update(OMP_NUM_THREADS="1", LOKY_MAX_CPU_COUNT="1")
+# Most tests must work offline, so they do without the model that finds related photos.
+os.environ["CNNVIT_FIND_RELATED"] = "0"
 
 import pytest
 from filelock import FileLock

@@ -5,25 +5,33 @@ from pathlib import Path
 
 import pandas as pd
 
+from cnnvit import places
 from cnnvit.data.cache import prepare
 from cnnvit.errors import Refusal, nearest
 from cnnvit.models.budget import build_arch, matched_costs
 from cnnvit.models.match import TOLERANCE, Match, Names, Target, match_budget
-from cnnvit.records.store import Store, open_study
+from cnnvit.records.resolved import resolutions
+from cnnvit.records.store import Store
 from cnnvit.study.arguments import checked
-from cnnvit.study.datasets import BUILT_IN, DataName
+from cnnvit.study.datasets import BUILT_IN
+from cnnvit.study.load import load_study
 from cnnvit.study.schema import Study
 from cnnvit.study.values import Count
 
 
-def _datasets(study: Study, data: str | Path | None, store: Store) -> list[DataName]:
-    """Only their class counts matter, so no image is read where those are known."""
-    if not data and (known := store.datasets(study)):
-        return known
-    return [
-        BUILT_IN.get(source) or prepare(source, study.recipe.image_size, study)
-        for source in ([str(data)] if data else study.data)
-    ]
+def _resolved(
+    study: Study | str | Path, data: str | Path | None, runs: str | Path | None
+) -> tuple[Study, Store]:
+    """No image is read where the data is known, since only its classes matter."""
+    study, store = load_study(study), Store(places.runs(runs))
+    if study.datasets and not data:
+        return study, store
+    if not data:
+        for earlier in resolutions(study, store):
+            return earlier, store
+    sources = [str(data)] if data else study.data
+    size = study.recipe.image_size
+    return study.on(BUILT_IN.get(name) or prepare(name, size, study) for name in sources), store
 
 
 @checked
@@ -39,10 +47,10 @@ def check_budget(
     >>> costs["params"].to_dict()
     {'cnn': 959452, 'vit': 955236}
     """
-    study, store = open_study(study, runs)
-    datasets = _datasets(study, data, store)
+    study, store = _resolved(study, data, runs)
+    datasets = study.datasets
     tables = [matched_costs(study, each.classes).assign(dataset=each.name) for each in datasets]
-    jobs = [] if study.screen else store.trials(study, datasets) or store.jobs(study, datasets)
+    jobs = [] if study.screen else store.trials(study) or store.jobs(study)
     waiting = [job for job in jobs if job.spec.weights and not store.find(job).is_complete]
     for job in {job.arch: job for job in waiting}.values():
         build_arch(study, job.arch, job.dataset.classes)
@@ -69,7 +77,7 @@ def match_model(
     >>> match.matched
     True
     """
-    study, store = open_study(study, runs)
+    study, _ = _resolved(study, data, runs)
     if to and (params or macs):
         raise Refusal("Give a model to match (to), or its params and macs, but not both.")
     for name in (arch, to or arch):
@@ -77,7 +85,7 @@ def match_model(
             raise Refusal(f"{study.name} has no arch {name!r}. {nearest(name, study.models)}")
     if (entry := study.models[arch]).weights:
         raise Refusal(f"{arch} is pretrained, and its weights would not fit other arguments.")
-    classes = _datasets(study, data, store)[0].classes
+    classes = study.datasets[0].classes
     targets: list[Target] = [(params, macs)]
     if not (params or macs):
         rivals = [to] if to else [other for other in study.tiers[entry.tier] if other != arch]

@@ -1,34 +1,67 @@
 """The steps of a study that need torch. Each does what is lacking, and is what a notebook calls."""
 
+import io
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from functools import wraps
 from itertools import groupby
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import pandas as pd
+import torch
 
 from cnnvit import places
 from cnnvit.api.live import show_progress
+from cnnvit.api.reuse import adopt
 from cnnvit.api.runs import Run
 from cnnvit.data.cache import prepare
-from cnnvit.data.dataset import is_cached, open_dataset
+from cnnvit.data.dataset import is_cached, open_dataset, resolve_data
 from cnnvit.deploy.latency import time_runs
 from cnnvit.errors import Refusal, counted
-from cnnvit.evaluation.review import adopt, check
+from cnnvit.evaluation.review import check
 from cnnvit.evaluation.stages import evaluate
 from cnnvit.models.budget import matched_costs
 from cnnvit.records import run as files
-from cnnvit.records.store import Store, open_study
+from cnnvit.records.resolved import known_datasets, open_study, save_resolved, source_of
+from cnnvit.records.store import Store
 from cnnvit.records.timings import Occasion, comparable_timings, noise, setting
 from cnnvit.study.arguments import checked
 from cnnvit.study.datasets import BUILT_IN, NAMES, DataName
+from cnnvit.study.finalists import of_finalists
 from cnnvit.study.identity import Job, plan_job
+from cnnvit.study.load import load_study
 from cnnvit.study.schema import Study
 from cnnvit.study.stages import all_stages
 from cnnvit.study.values import Count, Epochs, Seed
-from cnnvit.training.device import Machine, choose_machine
+from cnnvit.training.device import Machine, choose_machine, devices
 from cnnvit.training.loop import batch_sizes
 
 Runs = list[tuple[Job, files.Run]]
+
+
+def on_one_dataset(study: Study, data: str | Path | None, store: Store) -> Study:
+    """The study on this data, or else on its own. What a command has resolved is taken as it is."""
+    sources = list(map(source_of, study.datasets)) or list(study.data)
+    if len(sources) > 1 and not data:
+        raise Refusal(f"{study.name} has several data sets: choose one with -p data NAME.")
+    source = str(data or sources[0])
+    resolved = [dataset for dataset in study.datasets if source_of(dataset) == source]
+    if resolved and is_cached(resolved[0].digest, study.recipe):
+        return study.on(resolved)
+    known = [*study.datasets, *known_datasets(study, store)]
+    return study.on([resolve_data(source, study.recipe, study, known)])
+
+
+def device_memory() -> tuple[dict[str, float], str]:
+    """Each device with its memory in GiB, and what there is to say if a GPU goes unused."""
+    with redirect_stdout(io.StringIO()) as notice:
+        memory = dict.fromkeys(devices(), 0.0)
+    for name in memory:
+        if name.startswith("cuda"):
+            memory[name] = torch.cuda.get_device_properties(name).total_memory / 2**30
+    return memory, notice.getvalue().strip()
 
 
 @checked
@@ -50,15 +83,12 @@ def plan_run(
     >>> cnnvit.plan_run("demo", "vit", 11).id == cnnvit.plan_run("demo", "vit", "11").id
     True
     """
-    whole, store = open_study(study, runs)
-    whole = whole.finals([arch]) if whole.screen else whole
+    given, store = load_study(study), Store(places.runs(runs))
+    whole = of_finalists(given, [arch]) if given.screen else given
     recipe = whole.recipe.model_copy(update={"epochs": epochs or whole.recipe.epochs})
     study = whole.model_copy(update={"recipe": recipe})
     plan_job(study, arch, seed, BUILT_IN["digits"], trial)  # so a typo waits for no download
-    if len(study.data) > 1 and not data:
-        raise Refusal(f"{study.name} has several data sets: choose one with -p data NAME.")
-    source = str(data or study.data[0])
-    dataset = prepare(source, recipe.image_size, study)
+    (dataset,) = on_one_dataset(study, data, store).datasets
     job = plan_job(study, arch, seed, dataset, trial)
     if study.search and not trial:
         try:
@@ -66,34 +96,47 @@ def plan_run(
         except Refusal as error:
             raise Refusal(f"{error} To train one trial, add -p trial NUMBER.") from None
         job = plan_job(study, arch, seed, dataset, winner.trial).with_seed(seed)
-    cost = matched_costs(study, dataset.classes).loc[arch]
-    if len(study.data) == 1:
-        where = source if source in NAMES else str(places.in_project(source))
-        store.bind(study, {dataset: where}, keep_others=True)
     told = adopt(store, [job])
     if store.own(job).is_complete:
         check([(job, store.own(job))], reuse=True)
-
-    opened = open_dataset(dataset, recipe)
-    splits, told = opened.splits, told + opened.warnings(dataset)
-    steps = len(batch_sizes(len(splits["train"]), job.spec.recipe.batch_size))
-    if trial:
-        told.append(f"Trial {trial} of {len(study.trials)}, which will meet no test image")
-    length = job.spec.recipe.epochs
-    told += [
-        f"{cost['params']:,.0f} parameters, {cost['macs']:,.0f} MACs",
-        ", ".join(f"{len(split):,} {name}" for name, split in splits.items()) + " images",
-        "Only its head is fitted."
-        if job.spec.head == "frozen"
-        else f"{counted(length, 'epoch')} of {counted(steps, 'step')}: "
-        + counted(length * steps, "step"),
-    ]
-    if recipe.patience:
-        told.append(f"It stops after {counted(recipe.patience, 'epoch')} without a better one.")
+    told += _describe(job)
     if recipe != whole.recipe:
         full = counted(whole.recipe.epochs, "epoch")
         told.append(f"{study.name} has {full}, so this run does not count towards it.")
-    return Run(job, store.own(job), "\n".join(told))
+    counts = recipe == whole.recipe and not given.datasets and len(given.data) == 1
+    return _OwnRun(job, store.own(job), "\n".join(told), given.on([dataset]) if counts else None)
+
+
+@dataclass(frozen=True, repr=False)
+class _OwnRun(Run):
+    """A report reads no image, so a run that no command asked for says which images it had."""
+
+    resolved: Study | None = None
+
+    @wraps(Run.train)
+    def train(self, **keywords: Any) -> None:
+        super().train(**keywords)
+        if self.resolved:
+            save_resolved(self.resolved, Store(self.folder.parent), by_command=False)
+
+
+def _describe(job: Job) -> list[str]:
+    recipe = job.spec.recipe
+    cost = matched_costs(job.study, job.dataset.classes).loc[job.arch]
+    splits = open_dataset(job.dataset, recipe).splits
+    told = [*job.dataset.notes, *job.dataset.doubts]
+    if job.trial:
+        told.append(f"Trial {job.trial} of {len(job.study.trials)}, which will meet no test image")
+    told.append(f"{cost['params']:,.0f} parameters, {cost['macs']:,.0f} MACs")
+    told.append(", ".join(f"{len(split):,} {name}" for name, split in splits.items()) + " images")
+    if job.spec.head == "frozen":
+        return [*told, "Only its head is fitted."]
+    steps = len(batch_sizes(len(splits["train"]), recipe.batch_size))
+    length = f"{counted(recipe.epochs, 'epoch')} of {counted(steps, 'step')}"
+    told.append(f"{length}: {counted(recipe.epochs * steps, 'step')}")
+    if recipe.patience:
+        told.append(f"It stops after {counted(recipe.patience, 'epoch')} without a better one.")
+    return told
 
 
 def _finished(study: Study, store: Store, some_will_do: bool = True) -> Runs:
@@ -112,11 +155,17 @@ def _writable(store: Store, runs: Runs) -> Runs:
     return [(job, store.writable(job)) for job, _ in runs]
 
 
-def _fetch(dataset: DataName, study: Study) -> None:
+def fetch_images(dataset: DataName, study: Study) -> None:
+    """Fills the cache again from where the images were."""
+    if is_cached(dataset.digest, study.recipe):
+        return
+    if dataset.path or dataset.name in NAMES:
+        prepare(source_of(dataset), study.recipe.image_size, study)
     if not is_cached(dataset.digest, study.recipe):
-        if dataset.name not in NAMES:
-            raise Refusal(f"{dataset.name} is not in the cache: `cnnvit run` with its --data.")
-        prepare(dataset.name, study.recipe.image_size)
+        raise Refusal(
+            f"The images that {study.name} ran on are not in the cache, and not at "
+            f"{source_of(dataset)}. `cnnvit run` it with their --data."
+        )
 
 
 @checked
@@ -132,7 +181,7 @@ def evaluate_study(
     finished, stages = _finished(study, store), all_stages(study)
     for dataset, pairs in groupby(finished, lambda pair: pair[0].dataset):
         if lacking := [(job, run) for job, run in pairs if not all(map(run.has_stage, stages))]:
-            _fetch(dataset, study)
+            fetch_images(dataset, study)
             done = enumerate(evaluate(_writable(store, lacking), stages, machine), 1)
             show_progress(f"{dataset.name}: {n} of {len(stages)} evaluations" for n, _ in done)
     return {job.title: Run(job, store.find(job)) for job, _ in finished}
@@ -158,7 +207,7 @@ def export_study(study: Study | str | Path, *, runs: str | Path | None = None) -
     waiting = _writable(store, [(job, run) for job, run in finished if run.awaits_export(study)])
     for job, run in waiting:
         if not all(run.is_scored(study, runtime) for runtime in study.evaluation.exports):
-            _fetch(job.dataset, study)
+            fetch_images(job.dataset, study)
     show_progress(export_runs(waiting))
     rows: list[tuple[object, ...]] = []
     for job, _ in finished:

@@ -20,7 +20,7 @@ from cnnvit.evaluation.stages import evaluate
 from cnnvit.lock import locked
 from cnnvit.metrics import Array, spread
 from cnnvit.records.files import checksum, write_atomic
-from cnnvit.records.formats import ExportRecord, Trial
+from cnnvit.records.formats import MIN_INT8_SHARE, ExportRecord, Quantisation
 from cnnvit.records.run import EXPORT_LOCK, LOCK, WEIGHTS, Run
 from cnnvit.study.datasets import DataName
 from cnnvit.study.identity import Job
@@ -31,7 +31,6 @@ from cnnvit.training.device import Machine
 CALIBRATION_IMAGES = 256
 CHECKED_IMAGES = 16
 MAX_TOP1_LOST = 0.01  # on validation images
-MIN_INT8_SHARE = 0.7  # of the weights, which then take under half the room
 CPU = Machine(torch.device("cpu"), "fp32")
 
 
@@ -168,7 +167,9 @@ def _quantise(run: Run, dataset: Dataset) -> tuple[dict[str, bytes], list[str]]:
     return files, reasons
 
 
-def _measure(job: Job, run: Run, validation: Split, files: dict[str, bytes]) -> tuple[Trial, ...]:
+def _measure(
+    job: Job, run: Run, validation: Split, files: dict[str, bytes]
+) -> tuple[Quantisation, ...]:
     """The latency of each method's file, and the top-1 that it loses against PyTorch."""
     scores, _ = run.read_stage(Stage(kind="clean"), run.completion().checksums[WEIGHTS])
     ranks = scores.query("variant == 'base' and split == 'validation'")["rank"]
@@ -186,7 +187,7 @@ def _measure(job: Job, run: Run, validation: Split, files: dict[str, bytes]) -> 
         right = _count_right(Scorer(job, run.recipe(), Exported(content), CPU), validation)
         lost = (right_in_pytorch - right) / len(validation)
         latency_ms = float(np.median(timing["samples_ms"]))
-        measured.append(Trial(method=method, lost=lost, latency_ms=latency_ms))
+        measured.append(Quantisation(method=method, lost=lost, latency_ms=latency_ms))
     return tuple(measured)
 
 
@@ -200,7 +201,7 @@ def _count_right(scorer: Scorer, split: Split) -> int:
     return right
 
 
-def choose(measured: tuple[Trial, ...]) -> Trial | None:
+def choose(measured: tuple[Quantisation, ...]) -> Quantisation | None:
     """The fastest that loses under a point."""
     accurate = [each for each in measured if round(each.lost, 9) < MAX_TOP1_LOST]
     return min(accurate, key=lambda each: each.latency_ms, default=None)
@@ -213,7 +214,7 @@ def _store(
     *,
     failure: str | None = None,
     method: str | None = None,
-    trials: tuple[Trial, ...] = (),
+    trials: tuple[Quantisation, ...] = (),
 ) -> None:
     with locked(run / LOCK, f"Another process is working on {run.folder}."):
         record = ExportRecord(
@@ -224,5 +225,6 @@ def _store(
             failure=failure,
             method=method,
             trials=trials,
+            int8_share=int8_share(content) if method else None,
         )
         run.write_export(record)

@@ -1,175 +1,194 @@
-"""Executes one notebook with papermill, in a process of its own that leaves no kernel behind."""
+"""Executes notebooks with papermill, in kernels that are reused because imports take seconds."""
 
-import gc
-import json
-import os
+import pickle
+import queue
 import shutil
 import subprocess
 import sys
 import tempfile
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, Self
 
 import psutil
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import KernelManager
 
 from cnnvit import places
 from cnnvit.errors import Refusal, writing
-from cnnvit.pipeline import skip_slow_grammar, warm
 
-UPGRADE = "Move its folder aside, and run `cnnvit init .` in the project for today's notebooks."
-KERNEL_OPTIONS = [
+# What the notebooks import. A kernel can start on these before it is given any.
+TORCH = ("cnnvit.api.studies",)
+REPORT = ("cnnvit.report.report", "matplotlib.pyplot")
+OPTIONS = [
     # Colab's system-wide IPython configuration names a kernel and extensions that a venv lacks.
     "--IPKernelApp.kernel_class=ipykernel.ipkernel.IPythonKernel",
     "--IPKernelApp.reraise_ipython_extension_failures=False",
+    "--HistoryManager.hist_file=:memory:",
 ]
-BRIEFER = ("gallery", "robustness", "select", "essay")  # they yield to aggregate, to end with it
+MEMORY_ADVICE = "If memory ran out, lower --jobs, or else the recipe's batch_size or image_size."
+STOPPED = f"Its kernel was stopped. {MEMORY_ADVICE}"
+START_SECONDS = 300
 
 
-@dataclass(frozen=True)
-class Execution:
-    process: subprocess.Popen[bytes]
-    output: Path
-
-    def failure(self) -> str | None:
-        """Waits for the end. None if every cell ran; else the reason."""
-        assert self.process.stdout
-        reason = self.process.stdout.read().decode(errors="replace").strip()
-        if self.process.wait() == 0:
-            return None
-        return reason or f"It was stopped; see {self.output.with_suffix('.log')}."
-
-    def check(self) -> None:
-        if reason := self.failure():
-            raise Refusal(reason)
+def shipped(name: str) -> Path:
+    """Never a project's copy, in which someone may have tried cells of their own."""
+    return places.SHIPPED / "notebooks" / f"{name}.ipynb"
 
 
-@contextmanager
-def executing(
-    name: str, output: Path, parameters: dict[str, Any], environment: dict[str, str] | None = None
-) -> Iterator[Execution]:
-    """Starts notebooks/<name>.ipynb. Leaving the block stops it, and so does our own death."""
-    sources = [root / "notebooks" / f"{name}.ipynb" for root in places.roots()]
-    source = next(path for path in sources if path.is_file())
-    with writing(output):
-        output.parent.mkdir(parents=True, exist_ok=True)
-        log = output.with_suffix(".log").open("wb")
-    with (
-        log,
-        subprocess.Popen(
-            [*warm.python(__name__), source, output, json.dumps(parameters)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            env=environment,
-            process_group=0,  # Ctrl-C reaches only the driver, which then closes the input
-        ) as process,
-    ):
-        yield Execution(process, output)
+class _Manager(KernelManager):
+    """papermill leaves its client open on a kernel that it is given, so this keeps hold of it."""
+
+    last_client: Any = None
+
+    def client(self, **keywords: Any) -> Any:
+        self.last_client = super().client(**keywords)
+        return self.last_client
+
+    def close_client(self) -> None:
+        if self.last_client:
+            self.last_client.stop_channels()
+            self.last_client = None
 
 
-def _leave(scratch: str, code: int) -> NoReturn:
-    children = psutil.Process().children(recursive=True)
-    for child in children:
+class Kernel:
+    """A kernel of this interpreter. It does what it is given in order, and ends when we do."""
+
+    def __init__(self, imports: Sequence[str] = ()) -> None:
+        self._folder = Path(tempfile.mkdtemp(prefix="cnnvit-"))
+        self._worker = ThreadPoolExecutor(1)
+        self._is_closed = False
+        self._worker.submit(self._start, imports).result()
+
+    def execute(
+        self, source: Path, output: Path, parameters: dict[str, Any], threads: int
+    ) -> Future[None]:
+        """Executes a notebook in an empty namespace. If a cell fails, the result is a Refusal."""
+        return self._worker.submit(self._execute, source, output, parameters, threads)
+
+    def call(self, function: str, *arguments: object) -> Future[Any]:
+        """Calls `module:name` in the kernel, which lets the command do without torch."""
+        return self._worker.submit(self._call, function, *arguments)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._worker.shutdown(wait=False, cancel_futures=True)
+        self._kill()
+        self._worker.shutdown()
+        self._manager.cleanup_resources()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _start(self, imports: Sequence[str]) -> None:
+        self._manager = _Manager(
+            # With no folder to search, `python3` can only be this interpreter.
+            kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),
+            kernel_name="python3",
+            client_class="jupyter_client.asynchronous.AsyncKernelClient",
+            connection_file=str(self._folder / "kernel.json"),
+        )
+        if sys.platform != "win32":  # private sockets, so that kernels race for no port
+            self._manager.transport = "ipc"
+            self._manager.ip = str(self._folder / "k")
+        early = [f"--IPKernelApp.exec_lines=import {module}" for module in imports]
+        self._manager.start_kernel(
+            extra_arguments=[*OPTIONS, *early], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        self._process = psutil.Process(self._manager.provisioner.pid)  # type: ignore[union-attr]
+
+    def _kill(self) -> None:
         with suppress(psutil.NoSuchProcess):
-            child.kill()
-    psutil.wait_procs(children, timeout=10)
-    shutil.rmtree(scratch, ignore_errors=True)
-    os._exit(code)
+            family = [self._process, *self._process.children(recursive=True)]
+            for process in family:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            self._process.wait()
+
+    def _call(self, function: str, *arguments: object) -> Any:
+        if not self._manager.is_alive() and not self._is_closed:
+            self._manager.cleanup_resources()
+            self._start(())
+        file = self._folder / "call"
+        file.write_bytes(pickle.dumps((function, arguments)))
+        client = self._manager.blocking_client()
+        client.start_channels(iopub=False, stdin=False, hb=False, control=False)
+        try:
+            code = f"from cnnvit.pipeline.in_kernel import answer; answer({str(file)!r})"
+            client.execute(code, silent=True, allow_stdin=False)
+            reply = self._reply(client)
+        finally:
+            client.stop_channels()
+        if reply["status"] != "ok":
+            raise _failure(reply["ename"], reply["evalue"])
+        return pickle.loads(file.read_bytes())
+
+    def _reply(self, client: Any) -> dict[str, Any]:
+        while self._manager.is_alive():
+            with suppress(queue.Empty):
+                return client.get_shell_msg(timeout=0.2)["content"]
+        raise Refusal(STOPPED)
+
+    def _execute(
+        self, source: Path, output: Path, parameters: dict[str, Any], threads: int
+    ) -> None:
+        import papermill  # only now, so that this loads while the kernel does
+        from nbclient.exceptions import DeadKernelError
+
+        self._call("cnnvit.pipeline.in_kernel:start_afresh", threads)
+        # papermill would fill in any {braces} in a path.
+        paths = [str(path).replace("{", "{{").replace("}", "}}") for path in (source, output)]
+        try:
+            with writing(output):
+                output.parent.mkdir(parents=True, exist_ok=True)
+                papermill.execute_notebook(
+                    *paths,
+                    parameters,
+                    kernel_name="python3",
+                    km=self._manager,
+                    progress_bar=False,
+                    request_save_on_cell_execute=source.stem == "train",  # people watch that one
+                    start_timeout=START_SECONDS,
+                )
+        except papermill.PapermillExecutionError as error:
+            raise _failure(error.ename, error.evalue, output) from None
+        except DeadKernelError:
+            raise Refusal(STOPPED) from None
+        finally:
+            self._manager.close_client()
 
 
-def _leave_with_driver(driver: int, scratch: str) -> None:
-    os.read(driver, 1)
-    _leave(scratch, 1)
+def _failure(kind: str, message: str, notebook: Path | None = None) -> Refusal:
+    if kind in ("Refusal", "Outdated"):
+        return Refusal(message)
+    text = f"{kind}: {message}"
+    if notebook:
+        text += f" (see {notebook})"
+    if kind in ("MemoryError", "OutOfMemoryError"):
+        text += f"\n{MEMORY_ADVICE}"
+    return Refusal(text)
 
 
-def _be_kernel(connection_file: str, parent: int, trains: bool) -> NoReturn:
-    """In a fork. What the libraries would have found out as they loaded, they are told."""
-    from ipykernel.kernelapp import IPKernelApp
-    from threadpoolctl import threadpool_limits
+class Kernels:
+    """The kernels of one command. Each starts when it is first asked for."""
 
-    if (torch := sys.modules.get("torch")) and trains:
-        warm.count_libraries()
-    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(threads):
-        threadpool_limits(int(threads))
-        if torch:
-            torch.set_num_threads(int(threads))
-    if not trains:
-        gc.set_threshold(50_000)  # drawing and tracing make many small objects
-    if pandas := sys.modules.get("pandas"):
-        pandas.set_option("display.max_columns", 20)  # its default outside a terminal
-    sys.path.append("")  # a kernel finds modules in its working folder
-    own = [f"--IPKernelApp.parent_handle={parent}", "--HistoryManager.hist_file=:memory:"]
-    IPKernelApp.launch_instance(["-f", connection_file, *own, *KERNEL_OPTIONS])
-    os._exit(0)
+    def __init__(self) -> None:
+        self._started: list[Kernel] = []
 
+    def first(self, count: int, imports: Sequence[str] = ()) -> list[Kernel]:
+        """`count` kernels. Those that are new start on `imports` at once."""
+        while len(self._started) < count:
+            self._started.append(Kernel(imports))
+        return self._started[:count]
 
-def _main(source: str, output: str, parameters: str) -> NoReturn:
-    scratch, is_warm = tempfile.mkdtemp(prefix="cnnvit-"), "papermill" in sys.modules
-    driver, reasons = os.dup(0), os.fdopen(os.dup(1), "w", encoding="utf-8")
-    # On Windows, NumPy never finishes loading while a thread waits on the standard input.
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # whatever the kernel prints belongs in the log
+    @property
+    def main(self) -> Kernel:
+        """The one for the steps that do not run side by side."""
+        return self.first(1, TORCH)[0]
 
-    trains = Path(source).stem == "train"  # people watch that one, and it records its peak memory
-    if Path(source).stem in BRIEFER and os.name == "posix":
-        os.nice(3)
-    skip_slow_grammar()
-    import papermill
-    from jupyter_client.kernelspec import KernelSpecManager
-    from jupyter_client.manager import AsyncKernelManager
-    from jupyter_client.provisioning.local_provisioner import LocalProvisioner
+    def __enter__(self) -> Self:
+        return self
 
-    kernel = AsyncKernelManager(
-        # With no folder to search, `python3` can only be this interpreter.
-        kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),
-        kernel_name="python3",
-        connection_file=str(Path(scratch) / "kernel.json"),
-    )
-    if os.name == "posix":  # private sockets, so kernels that start together race for no port
-        kernel.transport, kernel.ip = "ipc", str(Path(scratch) / "k")
-    if is_warm:
-        kernel.write_connection_file()
-        parent = os.getpid()
-        if not (child := os.fork()):
-            os.close(driver)
-            reasons.close()
-            _be_kernel(kernel.connection_file, parent, trains)
-        ended = partial(os.waitid, os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        kernel.provisioner = LocalProvisioner(parent=kernel)
-        kernel.provisioner.process = SimpleNamespace(poll=ended)  # type: ignore[assignment]
-    threading.Thread(target=_leave_with_driver, args=(driver, scratch), daemon=True).start()
-    # papermill would fill in any {braces} in a path.
-    paths = (path.replace("{", "{{").replace("}", "}}") for path in (source, output))
-    try:
-        with writing(Path(output)):
-            papermill.execute_notebook(
-                *paths,
-                json.loads(parameters),
-                progress_bar=False,
-                request_save_on_cell_execute=trains,
-                start_timeout=300,
-                km=kernel,
-                extra_arguments=list(KERNEL_OPTIONS),
-            )
-        _leave(scratch, 0)
-    except papermill.PapermillExecutionError as error:
-        if "'cnnvit.notebook'" in error.evalue:
-            print(f"{source} is from an earlier cnnvit. {UPGRADE}", file=reasons, flush=True)
-            _leave(scratch, 1)
-        told = error.evalue if error.ename == "Refusal" else f"{error.ename}: {error.evalue}"
-        print(told, "" if error.ename == "Refusal" else f"(see {output})", file=reasons, flush=True)
-    except Refusal as error:
-        print(error, file=reasons, flush=True)
-    except Exception as error:
-        print(f"{type(error).__name__}: {error} (see {output})", file=reasons, flush=True)
-    _leave(scratch, 1)
-
-
-if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    def __exit__(self, *_: object) -> None:
+        while self._started:
+            self._started.pop().close()

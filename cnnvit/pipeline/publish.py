@@ -1,24 +1,19 @@
 """`cnnvit report`: executes the report notebooks and gathers what they made in one folder."""
 
 import shutil
-from contextlib import ExitStack
 from pathlib import Path
 
 import pandas as pd
-from threadpoolctl import threadpool_limits
 
 from cnnvit import places
-from cnnvit.analysis.handover import handing_over
 from cnnvit.analysis.results import timing_table, write_csv
 from cnnvit.errors import Refusal, writing
 from cnnvit.lock import locked
-from cnnvit.pipeline import warm
-from cnnvit.pipeline.execute import Execution, executing
-from cnnvit.pipeline.preloads import REPORT
-from cnnvit.pipeline.sharing import Slot
+from cnnvit.pipeline.execute import REPORT, Kernels, shipped
 from cnnvit.records.copies import copy_record, holds
 from cnnvit.records.files import write_atomic
-from cnnvit.records.store import Store, open_study
+from cnnvit.records.resolved import publish_resolved, write_resolved
+from cnnvit.records.store import Store
 from cnnvit.records.verify import verify
 from cnnvit.study.datasets import DataName, is_other_data
 from cnnvit.study.schema import Study
@@ -46,7 +41,9 @@ def check_publishable(study: Study, datasets: list[DataName]) -> None:
         )
 
 
-def write_report(study: Study, store: Store, out: str | None, publish: bool) -> tuple[str, Path]:
+def write_report(
+    study: Study, store: Store, out: Path | None, publish: bool, kernels: Kernels
+) -> tuple[str, Path]:
     """Returns the answer and the page. An earlier report stays until the new one is whole."""
     own = places.published_report(study.name) if publish else places.local_report(study.name)
     target, staged = Path(out) if out else own, store.study_folder(study) / "report"
@@ -54,12 +51,11 @@ def write_report(study: Study, store: Store, out: str | None, publish: bool) -> 
         raise Refusal(f"{target} is a file. Give --out a folder.")
     busy = f"Another process is reporting {study.name}."
     with locked(staged.with_suffix(".lock"), busy), writing(staged):
-        store.catch_up(study, timings=publish)
         if publish:
             with writing(target):
                 _publish_records(study, store, target / "records")
         shutil.rmtree(staged, ignore_errors=True)
-        answer = _execute(study, store, staged, publish)
+        answer = _execute(study, store, staged, publish, kernels)
         left_out = (".log", *(BULKY if publish else ()))
         _deliver(staged, target, left_out, tidy=not out)  # nothing goes from a folder of the user's
     return answer, target / "report.html"
@@ -92,46 +88,44 @@ def _publish_records(study: Study, store: Store, folder: Path) -> None:
                 to.exists() or not any(holds(o, run, weights) for o in others)
             ):
                 copy_record(run, to, weights)
-            store.publish_binding(study, folder)
+            publish_resolved(study, store, folder)
 
 
-def _execute(study: Study, store: Store, staged: Path, publish: bool) -> str:
+def _execute(study: Study, store: Store, staged: Path, publish: bool, kernels: Kernels) -> str:
     """Leaves the whole report in `staged`, and returns the answer."""
     names = [name for name in NOTEBOOKS if not (publish and name in UNPUBLISHED)]
-    parameters = {"study": str(study.path), "runs": str(store.folder), "out": str(staged)}
-    with warm.forking(), handing_over() as (handed, hand_over), ExitStack() as stack:
-        warm.preload(REPORT)
-        alone = Slot("cpu", threads=1).environment() | handed  # more threads would only spin
+    resolved = write_resolved(study, store, staged.with_suffix(".json"))
+    parameters = {"study": str(resolved), "runs": str(store.folder), "out": str(staged)}
+    first, second = kernels.first(2, REPORT)
+    started = {}
+    for name in names:
+        kernel = first if name == "aggregate" else second
+        started[name] = kernel.execute(shipped(name), staged / f"{name}.ipynb", parameters, 1)
+    if study.budget and len(study.models) == 2:  # or there is no such story to tell
+        unsaved = parameters | {"out": None}  # its figures are the report's
+        started[ESSAY] = first.execute(shipped(ESSAY), staged / f"{ESSAY}.ipynb", unsaved, 1)
 
-        def start(name: str, **changed: str | None) -> Execution:
-            output = staged / f"{name}.ipynb"
-            return stack.enter_context(executing(name, output, parameters | changed, alone))
+    # Only now, so that the notebooks do not wait for these imports.
+    from cnnvit.report.page import compacted, read_notebook, render_page, to_html
+    from cnnvit.report.report import load_report
 
-        started = {name: start(name) for name in names}
-        if study.budget and len(study.models) == 2:  # or there is no such story to tell
-            started[ESSAY] = start(ESSAY, out=None)  # its figures are the report's
-        with threadpool_limits(1):
-            every = hand_over(*open_study(study.path, store.folder))  # as the notebooks open it
-        # Only now, so that the notebooks do not wait for these imports.
-        from cnnvit.report.page import compacted, read_notebook, render_page, to_html
-        from cnnvit.report.report import Report
+    report = load_report(study, store.folder)
+    timings = (timing_table(findings.evidence) for findings in report.findings)
+    staged.mkdir(exist_ok=True)
+    write_csv(report.results, staged / "results.csv")
+    write_csv(pd.concat(timings), staged / "timing.csv")
 
-        report = Report(every)
-        timings = (timing_table(findings.evidence) for findings in every)
-        write_csv(report.results, staged / "results.csv")
-        write_csv(pd.concat(timings), staged / "timing.csv")
-
-        def finish(execution: Execution) -> str | None:
-            if not (reason := execution.failure()):
-                part = to_html(read_notebook(execution.output, study))
-                return compacted(part) if publish else part
-            if not reason.startswith(NOT_BORNE_OUT):
-                raise Refusal(reason)
-            execution.output.unlink()
+    def finish(name: str) -> str | None:
+        output = staged / f"{name}.ipynb"
+        if str(started[name].exception()).startswith(NOT_BORNE_OUT):
+            output.unlink()
             return None
+        started[name].result()
+        part = to_html(read_notebook(output, study))
+        return compacted(part) if publish else part
 
-        answer = str(report.answer)
-        parts = {name: finish(started[name]) for name in reversed(started)}  # the slowest last
+    answer = str(report.answer)
+    parts = {name: finish(name) for name in started}
     if essay := parts.get(ESSAY):
         page = render_page(study, essay, ("report.html", "The full report"))
         (staged / f"{ESSAY}.html").write_bytes(page.encode())

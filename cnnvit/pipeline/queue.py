@@ -21,7 +21,7 @@ from cnnvit.study.schema import Study
 
 SUBMISSION = "submission.json"
 FOLLOW_UPS = {
-    "funnel": "whole funnel",
+    "funnel": "screen and its finalists",
     "seeds": "submission of the winners' seeds",
     "evaluate": "evaluation and export",
     "time": "timing and report",
@@ -43,6 +43,21 @@ class Ticket:
         """Or the folder, if the job never started."""
         task = "" if self.index is None else f"_{self.index}"
         return next(self.folder.glob(f"*{task}_0_log.out"), self.folder)
+
+    def __str__(self) -> str:
+        if self.state:
+            why = f" ({self.reason})" if self.reason not in ("", "None") else ""
+            return f"job {self.number} is {self.state}{why}"
+        if self.log.is_dir():
+            return "its job ended before it started"
+        outcome = outcome_file(self.folder, self.index or 0)
+        last_words = f"\n  {outcome.read_text('utf-8')}" if outcome.exists() else ""
+        return f"its job has ended; see {self.log}{last_words}"
+
+
+def outcome_file(submission: Path, index: int) -> Path:
+    """Where a task leaves why it failed, or where its report is."""
+    return submission / f"outcome-{index}.txt"
 
 
 def folder(store: Store) -> Path:

@@ -1,47 +1,34 @@
-"""The steps that supply what a study lacks, each by a notebook, and their order on one machine."""
+"""`cnnvit run` on one machine: resolves the study, and takes its steps in order."""
 
-import os
-import re
-import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
-from subprocess import TimeoutExpired
-from typing import TYPE_CHECKING, Any
+from statistics import mean
+from typing import TYPE_CHECKING
 
-from tqdm import tqdm
-
-from cnnvit.data.cache import prepare
-from cnnvit.data.dataset import open_dataset
+from cnnvit import places
+from cnnvit.analysis.screening import is_close
 from cnnvit.errors import Refusal, calmly
 from cnnvit.lock import locked
-from cnnvit.pipeline import settled, warm
-from cnnvit.pipeline.execute import Execution, executing
-from cnnvit.pipeline.forecast import time_left
-from cnnvit.pipeline.plan import Plan, make_plan
-from cnnvit.pipeline.preloads import REPORT, SCREEN, TORCH
-from cnnvit.pipeline.sharing import Slot, find_devices, memory_advice, share
-from cnnvit.pipeline.status import standings, summary
+from cnnvit.pipeline import steps
+from cnnvit.pipeline.execute import TORCH, Kernels
+from cnnvit.pipeline.forecast import forecast
+from cnnvit.pipeline.plan import Plan, resolve
+from cnnvit.pipeline.publish import check_publishable, write_report
+from cnnvit.pipeline.sharing import Slot, share
 from cnnvit.records.provenance import cores
-from cnnvit.records.run import CHECKPOINT, NOTEBOOK, WEIGHTS
+from cnnvit.records.resolved import resolutions, save_resolved, source_of
+from cnnvit.records.screens import finalists, read_screening
 from cnnvit.records.store import Store
-from cnnvit.records.verify import without_weights
 from cnnvit.study.arguments import checked
-from cnnvit.study.identity import Job
+from cnnvit.study.datasets import NAMES
+from cnnvit.study.load import load_study
+from cnnvit.study.recipe import merit
 from cnnvit.study.schema import Study
 from cnnvit.study.values import Count
 
 if TYPE_CHECKING:
     from cnnvit.report.report import Report
-
-POLL_SECONDS = 0.05
-WATCH_SECONDS = 1
-LOG_SECONDS = 60
-VIEW_SHARE = 0.005  # of a core, which the view takes from the runs by reading their folders
-LONGEST_PAUSE_SECONDS = 10
 
 
 @checked
@@ -68,99 +55,48 @@ def run_study(
     ...
     Report: .../report.html
     """
-    named = data if isinstance(data, list) else [data] if data else []
-    with calmly("What was saved is kept, and the same call resumes."), warm.forking():
-        warm.preload(TORCH)
-        plan = make_plan(study, list(map(str, named)), runs, retrain, out, publish)
-        run_here(plan, jobs)
+    if not isinstance(data, list):
+        data = [data] if data else []
+    with calmly("What was saved is kept, and the same call resumes."), Kernels() as kernels:
+        kernels.first(1, TORCH)
+        plan = make_plan(load_study(study), data, runs, retrain, out, publish, kernels)
+        ended, _ = run_here(plan, jobs, kernels)
     from cnnvit.report.report import load_report
 
-    return load_report(plan.study, runs=plan.store.folder)
+    return load_report(ended, runs=plan.store.folder)
 
 
-def run_here(plan: Plan, at_once: int | None) -> None:
-    with warm.forking():
-        with driving(plan):
-            plan = screened(plan) if plan.study.screen else plan
-            plan.check()
-            if told := settled.recall(plan):
-                print(f"Nothing has changed since the report was written.\n{told}")
-                return
-            plan = finals(plan, at_once) if plan.study.screen else train_all(plan, at_once)
-            evaluate(plan)
-            if plan.study.is_timed:
-                time_models(plan)
-        seen = settled.inputs(plan)
-        settled.remember(plan, seen, report(plan.study, plan.store, plan.out, plan.publish))
+def make_plan(
+    study: Study,
+    data: list[str] | list[str | Path],
+    runs: str | Path | None,
+    retrain: bool,
+    out: str | Path | None,
+    publish: bool,
+    kernels: Kernels,
+) -> Plan:
+    """Relative paths start at the project. A plan's are absolute, as other processes read them."""
+    if out and publish:
+        raise Refusal("publish writes the report to reports/STUDY/, so leave out `out`.")
+    store = Store(places.runs(runs))
+    sources = [str(each if each in NAMES else places.in_project(each)) for each in data]
+    sources = sources or list(map(source_of, study.datasets))
+    if study.screen:
+        source = (sources or study.data)[0]
+        if not _is_screened(study, source, store):
+            print(forecast(study, store, source, kernels))
+    study = resolve(study, sources, store)
+    if publish:
+        check_publishable(study, list(study.datasets))
+    return Plan(study, store, retrain, places.in_project(out) if out else None, publish)
 
 
-def train_all(plan: Plan, at_once: int | None) -> Plan:
-    with checking_models(plan):
-        import_module("cnnvit.report.page")  # for later, while PyTorch loads on another core
-        import_module("cnnvit.report.report")
-        devices = find_devices() if plan.to_train() else {}
-    if plan.searching:
-        train(plan, plan.jobs, share(len(plan.local()), devices, at_once, plan.local()))
-        (plan := replace(plan)).check()
-    if plan.to_train():
-        train(plan, plan.jobs, share(len(plan.local()), devices, at_once, plan.local()))
-    return plan
-
-
-def screened(plan: Plan) -> Plan:
-    """Executes a funnel's screen, unless it is stored, and returns the plan of its finalists."""
-    study, store, (name,) = plan.study, plan.store, plan.sources
-    data = open_dataset(prepare(plan.sources[name], study.recipe.image_size, study), study.recipe)
-    store.bind(study, plan.sources)
-    found = store.screening(study, name, own=plan.retrain)
-    if not (found and found.is_current(data.split_digest)):
-        print(*data.warnings(name), "Screening the frozen models", sep="\n")
-        warm.preload(SCREEN)
-        with (
-            _executing(plan, "screen") as screen,
-            screen.output.with_suffix(".log").open("rb") as log,
-        ):
-            while screen.process.poll() is None:
-                with suppress(TimeoutExpired):
-                    screen.process.wait(WATCH_SECONDS)
-                for line in re.findall(r"\r(Screening .*)", log.read().decode(errors="replace")):
-                    print(f"  {line.strip()}")
-            screen.check()
-        found = store.screening(study, name)
-    for arch in found.unfetched if found else ():
-        print(f"{study.labels[arch]} is left out: {found and found.models[arch].dropped}")
-    return replace(plan, study=store.finals(study, name))
-
-
-def finals(plan: Plan, at_once: int | None) -> Plan:
-    """Trains a funnel's finalists, and goes on to another seed for as long as the choice is close.
-
-    They differ in cost, so each in turn gets all the cores.
-    """
-    while True:
-        study = plan.study
-        if left := plan.to_train():
-            print(time_left(left, plan.store))
-            warm.preload(SCREEN)
-            train(plan, plan.jobs, share(len(left), find_devices(), at_once or 1, left))
-        evaluate(plan)
-        if study.seeds == study.all_seeds or not _is_close(plan):
-            return plan
-        print("The choice is close, so the fine-tuned models get another seed.")
-        plan = replace(plan, study=study.finals(list(study.models), len(study.seeds) + 1))
-
-
-def _is_close(plan: Plan) -> bool:
-    from cnnvit.analysis.collect import collect
-    from cnnvit.analysis.findings import Findings
-    from cnnvit.analysis.funnel import is_close
-
-    tuned = {arch for arch, entry in plan.study.models.items() if entry.head != "frozen"}
-    if not tuned:
-        return False
-    samples = Findings(collect(plan.study, plan.store)[0]).contenders
-    means = {arch: samples[arch].mean for arch in plan.study.models}
-    return is_close(means, tuned, len(plan.study.seeds))
+def _is_screened(study: Study, source: str, store: Store) -> bool:
+    """As far as can be told without reading the images."""
+    for earlier in resolutions(study, store):
+        if source_of(earlier.datasets[0]) == source and earlier.flags == study.flags:
+            return read_screening(earlier, store) is not None
+    return False
 
 
 def driving(plan: Plan) -> AbstractContextManager[None]:
@@ -168,144 +104,71 @@ def driving(plan: Plan) -> AbstractContextManager[None]:
     return locked(plan.store.study_folder(plan.study) / "lock", busy)
 
 
-def _parameters(plan: Plan) -> dict[str, Any]:
-    return {"study": str(plan.study.path), "runs": str(plan.store.folder)}
+def run_here(plan: Plan, at_once: int | None, kernels: Kernels) -> tuple[Study, Path]:
+    """Returns the study that was reported, which after a screen is the finalists', and its page."""
+    with driving(plan):
+        steps.tell_of_data(plan)
+        if plan.study.screen:
+            plan = _screen_and_train(plan, at_once, kernels)
+        else:
+            plan = _train(plan, at_once, kernels)
+        steps.evaluate(plan, kernels)
+        steps.time_models(plan, kernels)
+        save_resolved(plan.study, plan.store)
+    return plan.study, report(plan, kernels)
 
 
-def _executing(
-    plan: Plan, name: str, environment: dict[str, str] | None = None
-) -> AbstractContextManager[Execution]:
-    output = plan.store.study_folder(plan.study) / f"{name}.ipynb"
-    return executing(name, output, _parameters(plan), environment)
+def _train(plan: Plan, at_once: int | None, kernels: Kernels) -> Plan:
+    # The kernels that will surely be needed import torch while the first checks the study.
+    kernels.first(min(len(plan.to_train()), at_once or cores(), 2), TORCH)
+    steps.check_runs(plan, kernels)
+    steps.check_budget(plan, kernels)
+    if plan.searching:
+        steps.train(plan, plan.jobs, _slots(plan, at_once, kernels), kernels)
+        plan = replace(plan)
+        steps.check_runs(plan, kernels)
+    if plan.to_train():
+        steps.train(plan, plan.jobs, _slots(plan, at_once, kernels), kernels)
+    return plan
 
 
-@contextmanager
-def checking_models(plan: Plan) -> Iterator[None]:
-    """Executes budget.ipynb meanwhile, unless runs only resume: those check for themselves."""
-    resuming = [(plan.store.own(job) / CHECKPOINT).exists() for job in plan.to_train()]
-    if resuming and all(resuming):
-        yield
-        return
-    with _executing(plan, "budget") as budget:
-        yield
-        budget.check()
+def _screen_and_train(whole: Plan, at_once: int | None, kernels: Kernels) -> Plan:
+    """The finalists get another seed for as long as the choice is close.
 
-
-def _training(plan: Plan, job: Job, slot: Slot) -> AbstractContextManager[Execution]:
-    parameters = _parameters(plan) | {
-        "arch": job.arch,
-        "seed": job.seed,
-        "data": plan.sources[job.dataset],
-        "device": slot.device,
-        **({"trial": job.trial} if job.trial else {}),
-    }
-    return executing("train", plan.store.own(job) / NOTEBOOK, parameters, slot.environment())
-
-
-def train(plan: Plan, jobs: list[Job], slots: list[Slot]) -> None:
-    """Those of `jobs` that need it. A failed run does not stop the others."""
-    waiting, failures = plan.to_train(jobs), []
-    running: dict[int, tuple[Job, Execution]] = {}
-    next_view = 0.0
-    with ExitStack() as stack:
-        show = stack.enter_context(_progress())
-        while waiting or running:
-            for place, slot in enumerate(slots):
-                if waiting and place not in running:
-                    job = waiting.pop(0)
-                    running[place] = job, stack.enter_context(_training(plan, job, slot))
-            time.sleep(POLL_SECONDS)
-            for place, (job, execution) in list(running.items()):
-                if execution.process.poll() is not None:
-                    del running[place]
-                    next_view = 0
-                    # Only a completion record counts as success.
-                    if (reason := execution.failure()) or not plan.store.own(job).is_complete:
-                        failures.append(f"{job.title} failed: {reason or 'it ended unfinished.'}")
-                        failures[-1] += memory_advice(reason or "", len(slots))
-                        tqdm.write(failures[-1])
-            if time.monotonic() >= next_view:
-                started = time.process_time()
-                rows = standings(plan.store, jobs, use_published=not plan.retrain)
-                # A seed's longest run goes first, so that all places end at about the same time.
-                left = {row.job.spec.id: row.seconds_left or 0 for row in rows}
-                waiting.sort(key=lambda job: (job.trial or job.seed, -left[job.spec.id]))
-                each = [f"{r.job.title} {r.share:.0%}" for r in rows if r.state == "running"]
-                told = "; ".join([summary(rows, len(slots)), *each])
-                show(sum(row.share for row in rows) / len(rows), told, [r.state for r in rows])
-                pause = (time.process_time() - started) / VIEW_SHARE
-                next_view = time.monotonic() + min(pause, LONGEST_PAUSE_SECONDS)
-    if failures:
-        kept = "The other runs are kept, and the same command goes on from here."
-        raise Refusal("\n".join([*failures, kept]))
-
-
-def evaluate(plan: Plan) -> None:
-    """An export's tracing takes one core. Where scoring is brief, that goes on meanwhile."""
-    together = plan.lacking() and plan.awaits_export() and plan.is_light()
-    allowed = os.environ.get("OMP_NUM_THREADS", "")  # by the user, or by a Slurm job's --cpus
-    threads = min(cores(), int(allowed)) if allowed.isdigit() else cores()
-    half = Slot("cpu", threads // 2).environment() if together and threads > 1 else None
-    with ExitStack() as stack:
-        export = half and stack.enter_context(_executing(plan, "export", half))
-        if plan.lacking():
-            print(f"Evaluating under noise and corruptions{', and exporting' * bool(export)}")
-            _watch(stack.enter_context(_executing(plan, "evaluate", half)), plan.lacking)
-        if export or plan.awaits_export():
-            print("Exporting to ONNX")
-            _watch(export or stack.enter_context(_executing(plan, "export")), plan.unscored)
-
-
-def time_models(plan: Plan) -> None:
-    if bare := [run for run in map(plan.store.find, plan.jobs) if not (run / WEIGHTS).exists()]:
-        print(f"Only stored latencies are used, as {without_weights(bare[0])}")
-        return
-    print("Timing")
-    with _executing(plan, "latency") as latency:  # unwatched, so that the machine is idle
-        latency.check()
-
-
-def report(study: Study, store: Store, out: str | None, publish: bool) -> str:
-    print("Writing the report")
-    with warm.forking():
-        warm.preload(REPORT)
-        from cnnvit.pipeline.publish import write_report  # slow, so meanwhile
-
-        answer, page = write_report(study, store, out, publish)
-    print(told := f"\n{answer}\n\nReport: {page}")
-    return told
-
-
-def _watch(execution: Execution, left: Callable[[], int]) -> None:
-    total = left()
-    with _progress() as show:
-        while execution.process.poll() is None:
-            with suppress(TimeoutExpired):
-                execution.process.wait(WATCH_SECONDS)
-            if total:
-                done = total - left()
-                show(done / total, f"{done} of {total}", None)
-        execution.check()
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[float, str, object], None]]:
-    """Yields `show(share, text, state)`. A terminal or a notebook has one bar that is redrawn.
-
-    A log gets a line for each new state, and one a minute.
+    They differ in cost, so each in turn gets all the cores.
     """
-    is_live = sys.stdout.isatty() or type(sys.stdout).__module__.startswith("ipykernel")
-    logged: tuple[float, object] = time.monotonic(), None
+    assert whole.study.screen
+    plan = steps.screen(whole, kernels)
+    steps.check_runs(plan, kernels)
+    while True:
+        if plan.to_train():
+            steps.train(plan, plan.jobs, _slots(plan, at_once or 1, kernels), kernels)
+        is_last = whole.study.screen.quick or plan.study.seeds == whole.study.seeds
+        if is_last or not _is_close(plan):
+            return plan
+        print("The choice is close, so the fine-tuned models get another seed.")
+        plan = replace(plan, study=finalists(whole.study, plan.store, more_seeds=1))
 
-    def show(share: float, text: str, state: object) -> None:
-        nonlocal logged
-        if is_live:
-            bar.n = share
-            bar.set_description_str(text)
-        elif state != logged[1] or time.monotonic() - logged[0] > LOG_SECONDS:
-            logged = time.monotonic(), state
-            print(f"  {text}")
 
-    layout = "{percentage:3.0f}% |{bar:12}| {desc}"
-    with tqdm(total=1, file=sys.stdout, bar_format=layout, leave=False, disable=not is_live) as bar:
-        yield show
+def _is_close(plan: Plan) -> bool:
+    accuracies: dict[str, list[float]] = {arch: [] for arch in plan.study.models}
+    for job in plan.jobs:
+        epochs = plan.store.find(job).history().to_dict("records")
+        accuracies[job.arch].append(max(map(merit, epochs))[0])
+    means = {arch: mean(own) for arch, own in accuracies.items()}
+    tuned = {arch for arch, entry in plan.study.models.items() if entry.head != "frozen"}
+    return is_close(means, tuned, len(plan.study.seeds))
+
+
+def _slots(plan: Plan, at_once: int | None, kernels: Kernels) -> list[Slot]:
+    devices, notice = kernels.main.call("cnnvit.api.studies:device_memory").result()
+    if notice:
+        print(notice)
+    return share(plan.local(), devices, at_once)
+
+
+def report(plan: Plan, kernels: Kernels) -> Path:
+    print("Writing the report")
+    answer, page = write_report(plan.study, plan.store, plan.out, plan.publish, kernels)
+    print(f"\n{answer}\n\nReport: {page}")
+    return page

@@ -17,22 +17,15 @@ from submitit.helpers import DelayedSubmission
 
 from cnnvit.errors import Refusal
 from cnnvit.lock import locked
-from cnnvit.pipeline import queue
-from cnnvit.pipeline.plan import Plan, find_datasets
-from cnnvit.pipeline.run import (
-    checking_models,
-    driving,
-    evaluate,
-    report,
-    run_here,
-    time_models,
-    train,
-)
+from cnnvit.pipeline import queue, steps
+from cnnvit.pipeline.execute import Kernels
+from cnnvit.pipeline.plan import Plan
+from cnnvit.pipeline.run import driving, report, run_here
 from cnnvit.pipeline.sharing import Slot
 from cnnvit.records.files import write_atomic
+from cnnvit.records.resolved import save_resolved
 from cnnvit.records.run import CHECKPOINT, WEIGHTS
 from cnnvit.records.timings import comparable_timings
-from cnnvit.study.load import load_study, with_flags
 
 WARNING_SECONDS = 30  # nothing is saved on the warning, so it only has to arrive
 MOST_IDLE_TURNS = 3
@@ -51,21 +44,31 @@ class Resources:
 
 @dataclass
 class Task:
-    """What one job does. As on one machine, papermill runs in a child process."""
+    """What one job does, to the study as it was resolved when it was submitted."""
 
     plan: Plan
     asked: Resources
     step: str  # train, or one of queue.FOLLOW_UPS
     run: str = ""  # the folder of the run to train
+    outcome: Path | None = None
     idle_turns: int = 0
     began_with: set[tuple[Path, int]] = field(default_factory=set)
 
     def __call__(self) -> None:
+        self.began_with = self._saved()
+        os.environ["OMP_NUM_THREADS"] = str(self.asked.cpus)
         try:
-            self.began_with = self._saved()
-            self._work()
+            with Kernels() as kernels:
+                page = self._work(replace(self.plan), kernels)
         except (Refusal, OSError) as error:
+            self._leave_word(str(error))
             sys.exit(f"cnnvit: {error}")
+        if page:
+            self._leave_word(f"Report: {page}")
+
+    def _leave_word(self, text: str) -> None:
+        if self.outcome:
+            self.outcome.write_text(text, "utf-8")
 
     def checkpoint(self) -> DelayedSubmission | None:
         """submitit calls this as time runs out, and requeues the job only if it gets a task."""
@@ -77,40 +80,38 @@ class Task:
 
     def _saved(self) -> set[tuple[Path, int]]:
         runs = self.plan.store.folder
-        patterns = ["**/eval/*.json", *[f"*/{CHECKPOINT}"] * (self.step == "funnel")]
-        stored = (file for pattern in patterns for file in runs.glob(pattern))
-        files = (runs / self.run).glob(CHECKPOINT) if self.run else stored
+        if self.run:
+            files = list((runs / self.run).glob(CHECKPOINT))
+        else:
+            files = list(runs.glob("**/eval/*.json"))
+        if self.step == "funnel":
+            files += runs.glob(f"*/{CHECKPOINT}")
         return {(file, file.stat().st_mtime_ns) for file in files}
 
-    def _work(self) -> None:
-        # The notebooks will read the study and its data as they are now.
-        study = with_flags(load_study(self.plan.study.path), self.plan.study.flags)
-        sources = find_datasets(study, list(self.plan.sources.values()))
-        plan = replace(self.plan, study=study, sources=sources)
-        slot = Slot("cuda" if self.asked.gpus else "cpu", self.asked.cpus)
+    def _work(self, plan: Plan, kernels: Kernels) -> Path | None:
+        """Returns the report's page, if it wrote one."""
         if self.step == "funnel":
-            os.environ.update(slot.environment())
-            run_here(plan, 1)
-        elif self.step == "train":
+            return run_here(plan, 1, kernels)[1]
+        if self.step == "train":
             own = [job for job in (*plan.jobs, *plan.trials) if job.spec.folder_name == self.run]
             if not own:
-                raise Refusal(f"{study.path} has changed, and no longer asks for {self.run}.")
+                raise Refusal(f"A model's file has changed, so {self.run} is no longer asked for.")
             print(f"Training {own[0].title}")
-            train(plan, own[:1], [slot])
+            slot = Slot("cuda" if self.asked.gpus else "cpu", self.asked.cpus)
+            steps.train(plan, own[:1], [slot], kernels)
         elif plan.searching or (self.step != "seeds" and plan.to_train()):
             titles = ", ".join(job.title for job in plan.to_train())
             raise Refusal(f"Not trained: {titles}. `cnnvit status` names their logs.")
         elif self.step == "seeds":  # it submits the rest, as the same command would
             check_cluster(plan.store.folder)
-            submit_study(plan, self.asked)
+            submit_study(plan, self.asked, kernels)
         elif self.step == "evaluate":
-            os.environ.update(slot.environment())
-            evaluate(plan)
+            steps.evaluate(plan, kernels)
         else:
-            os.environ.update(slot.environment())
-            time_models(plan)
+            steps.time_models(plan, kernels)
             write_atomic(_timed_file(plan), _timed(plan))
-            report(study, plan.store, plan.out, plan.publish)
+            return report(plan, kernels)
+        return None
 
 
 def check_cluster(runs: Path) -> None:
@@ -120,19 +121,21 @@ def check_cluster(runs: Path) -> None:
         raise Refusal(f"Slurm misreads {odd.pop()!r} in {runs}. Give another folder with --runs.")
 
 
-def submit_study(plan: Plan, asked: Resources) -> None:
+def submit_study(plan: Plan, asked: Resources, kernels: Kernels) -> None:
     """Where only the report is left, which needs no cluster, this writes it."""
     study, store = plan.study, plan.store
+    steps.tell_of_data(plan)
+    save_resolved(study, store)
     if study.screen:  # each of its steps depends on the last, so it is one job
         with locked(queue.folder(store) / "lock"):
             ticket = queue.tickets(store).get(name := queue.follow_up(study, "funnel"))
             number = (ticket and ticket.number) or _submit({name: Task(plan, asked, "funnel")})
-        return print(f"The funnel is job {number}. `cnnvit status` follows it.")
+        return print(f"The whole study is job {number}. `cnnvit status` follows it.")
     with driving(plan), locked(queue.folder(store) / "lock"):
         # Slurm is asked first: a job that ends meanwhile is then seen as queued or as done.
         tickets = queue.tickets(store)
         active = {task: ticket for task, ticket in tickets.items() if ticket.state}
-        plan.check()  # it also downloads the data, which compute nodes often cannot
+        steps.check_runs(plan, kernels)  # it also downloads the data, which nodes often cannot
         to_train = plan.to_train()
         runs = [
             run.folder.name
@@ -143,22 +146,23 @@ def submit_study(plan: Plan, asked: Resources) -> None:
         ]
         after = [active[run].number for job in plan.jobs if (run := job.spec.folder_name) in active]
         to_evaluate = bool(to_train or plan.lacking() or plan.awaits_export())
-        steps = {"evaluate": to_evaluate, "time": to_evaluate or not _is_timed(plan)}
+        wanted = {"evaluate": to_evaluate, "time": to_evaluate or not _is_timed(plan)}
         if plan.searching:  # which runs come next is known only afterwards
-            steps = {"seeds": True}
+            wanted = {"seeds": True}
 
         if runs:
-            with checking_models(plan):  # a new plan has no list of jobs to pickle with each task
-                tasks = {run: Task(replace(plan), asked, "train", run) for run in runs}
+            steps.check_budget(plan, kernels)
+            # A new plan has no list of jobs to pickle with each task.
+            tasks = {run: Task(replace(plan), asked, "train", run) for run in runs}
             after.append(_submit(tasks))
             each = f"--gpus {asked.gpus} --cpus {asked.cpus} --time {asked.minutes}"
             print(f"Submitted {len(runs)} of them as job {after[-1]}, each with {each}")
         is_new, needs = bool(runs), "afterany"
-        for step in steps:
+        for step in wanted:
             name, words = queue.follow_up(study, step), queue.FOLLOW_UPS[step]
             if name in active and not is_new:
                 after, needs = [active[name].number], "afterok"
-            elif steps[step]:
+            elif wanted[step]:
                 if name in active:  # it would not wait for what was just submitted
                     queue.slurm("scancel", active[name].number)
                 wait = ":".join([needs, *dict.fromkeys(after)]) if after else None
@@ -169,7 +173,7 @@ def submit_study(plan: Plan, asked: Resources) -> None:
         told = "" if is_new else "Nothing new to submit. "
         print(f"{told}`cnnvit status` follows the jobs, and names the report.")
     else:
-        report(study, store, plan.out, plan.publish)
+        report(plan, kernels)
 
 
 def _submit(tasks: dict[str, Task], wait: str | None = None) -> str:
@@ -177,6 +181,8 @@ def _submit(tasks: dict[str, Task], wait: str | None = None) -> str:
     first = next(iter(tasks.values()))
     plan, asked, step = first.plan, first.asked, first.step
     folder = queue.write_submission(plan.store, plan.study, step, list(tasks))
+    for index, task in enumerate(tasks.values()):
+        task.outcome = queue.outcome_file(folder, index)
     python = f"{shlex.quote(sys.executable)} -P"
     # Task.checkpoint decides when to give up, so submitit's count is out of reach.
     executor = submitit.SlurmExecutor(folder, max_num_timeout=10**6, python=python)

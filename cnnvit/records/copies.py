@@ -3,16 +3,13 @@
 import filecmp
 import shutil
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
-from cnnvit.lock import locked, patiently
-from cnnvit.records.files import read_sealed, write_atomic, write_sealed
-from cnnvit.records.formats import StageRecord
-from cnnvit.records.run import CHECKPOINT, COMPLETE, LOCK, SPEC, WEIGHTS, Run
+from cnnvit.lock import patiently
+from cnnvit.records.files import write_sealed
+from cnnvit.records.provenance import now
+from cnnvit.records.run import CHECKPOINT, COMPLETE, SPEC, WEIGHTS, Run
 from cnnvit.study.identity import RunSpec
-
-INT8 = "exports/int8.json"
 
 
 def _published_files(run: Run, weights: bool) -> list[Path]:
@@ -32,10 +29,15 @@ def holds(folder: Path, run: Run, weights: bool) -> bool:
 
 
 def copy_record(run: Run, to: Path, weights: bool) -> None:
-    """Copies all but `local/`. The copy appears whole, and may replace the run itself."""
+    """Copies all but `local/`. The copy appears whole, and may replace the run itself.
+
+    A record of the same weights keeps the timings that the run lacks, which are other machines'.
+    """
     to.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=to.parent, prefix=".") as scratch:
         staged = Path(scratch) / "new"
+        if _same(to, run, [COMPLETE]) and (to / "timing").is_dir():
+            shutil.copytree(to / "timing", staged / "timing")
         for name in _published_files(run, weights):
             (staged / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(run.folder / name, staged / name)
@@ -56,23 +58,9 @@ def copy_as(run: Run, to: Path, spec: RunSpec) -> None:
         patiently(copy.folder.rename, to)
 
 
-def top_up(copy: Run, record: Run, timings: bool) -> None:
-    """Adds what the record of the same weights has gained. The copy's own results stay."""
-    if _same(copy.folder, record, [COMPLETE]) and any(_gains(copy, record, timings)):
-        with locked(copy / LOCK, f"Another process is working on {copy.folder}."):
-            for name in list(_gains(copy, record, timings)):
-                write_atomic(copy.folder / name, (record.folder / name).read_bytes())
-
-
-def _gains(copy: Run, record: Run, timings: bool) -> Iterator[Path]:
-    """An evaluation's table comes before the file that marks it as done."""
-    other_int8 = (copy / INT8).exists() and not _same(copy.folder, record, [INT8])
-    for name in _published_files(record, weights=True):
-        if (copy.folder / name).exists() or name.suffix == ".parquet":
-            continue
-        if name.parts[0] == "eval":
-            stage = read_sealed(record.folder / name, StageRecord).stage
-            if not (other_int8 and stage.variant == "int8"):  # those scores are another file's
-                yield from (name.with_suffix(".parquet"), name)
-        elif timings or name.parts[0] != "timing":
-            yield name
+def set_aside(run: Run, runs: Path) -> Path:
+    """Moves a run out of the way of its successor, and returns where it is now."""
+    aside = runs / "outdated" / now().replace(":", "") / run.folder.name
+    aside.parent.mkdir(parents=True, exist_ok=True)
+    shutil.move(run.folder, aside)
+    return aside

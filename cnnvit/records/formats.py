@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, JsonValue
+from pydantic import ConfigDict, Field, JsonValue
 
 from cnnvit.errors import counted
 from cnnvit.study.datasets import DataName
@@ -13,6 +13,7 @@ from cnnvit.study.stages import Stage
 from cnnvit.study.values import Frozen
 
 FORMAT = 1
+MIN_INT8_SHARE = 0.7  # of a file's weights must be 8-bit to call it int8, which halves their size
 
 
 class Hardware(Frozen):
@@ -36,6 +37,8 @@ class Code(Frozen):
     model_probe: tuple[float, ...]  # empty for a model that differs even from itself
     split: str | None = None  # the digest of the split that it made
     balanced: bool = False  # whether its loss made up for uneven classes
+    # Of the class prior and the choice of epoch. The default is that of records which lack it.
+    selection_probe: str = "07f100c95a4486e8"
 
 
 class Attempt(Frozen):
@@ -98,7 +101,7 @@ class StageRecord(Frozen):
     temperature: float | None = None
 
 
-class Trial(Frozen):
+class Quantisation(Frozen):
     """One way to quantise a run, and the share of validation images that it cost."""
 
     method: str
@@ -115,7 +118,8 @@ class ExportRecord(Frozen):
     file_bytes: int
     failure: str | None
     method: str | None
-    trials: tuple[Trial, ...]
+    trials: tuple[Quantisation, ...]
+    int8_share: float | None = None  # of the weights; records of 0.4.0 and before lack it
 
     @property
     def precision(self) -> str:
@@ -142,9 +146,9 @@ class TimingRecord(Frozen):
 
 
 class Cost(Frozen):
-    """Of one model on a funnel's shelf, with random weights."""
+    """Of one model that a screen considers, with random weights."""
 
-    params: int  # on a `Shelf`, without its head
+    params: int  # in `Costs`, without its head
     params_a_class: int
     macs: int
     latency_ms: float
@@ -158,37 +162,42 @@ class Cost(Frozen):
         return own | {"file_mib": 4 * self.params / 2**20}
 
 
-class Shelf(Frozen):
-    """screens/shelf-<id>.json in a runs folder."""
+class Costs(Frozen):
+    """costs/<id>.json in the cache."""
 
     hardware: Hardware
-    costs: dict[str, Cost]
+    models: dict[str, Cost]
+
+    def with_heads(self, classes: int) -> dict[str, Cost]:
+        return {
+            arch: cost.model_copy(update={"params": cost.params + classes * cost.params_a_class})
+            for arch, cost in self.models.items()
+        }
 
 
 class Screened(Frozen):
-    """`correct` and `held` have a 0 or a 1 for each image, and are empty if it was dropped."""
+    """How far one model came in a screen."""
+
+    model_config = ConfigDict(extra="ignore")
 
     cost: Cost
     images: int = 0  # in its last round
     accuracy: float | None = None  # balanced, in that round
-    behind: float | None = None  # the leader, if that is why it was dropped
     dropped: str = ""
-    correct: str = ""  # on training and then validation images, each when its fold was held out
-    held: str = ""  # on validation images, with a head from the training images
 
 
 class Screening(Frozen):
     """screens/screen-<id>.json in a runs folder."""
 
+    model_config = ConfigDict(extra="ignore")
+
     hardware: Hardware
     commit: str | None
     split_digest: str
-    labels: tuple[int, ...]
-    owners: tuple[int, ...]  # each image's group, if the data has any
     models: dict[str, Screened]
     unfetched: tuple[str, ...]
-    frozen: tuple[str, ...] = ()  # the finalists that become runs as they are
-    tuned: tuple[str, ...] = ()  # and those that are fine-tuned
+    frozen: tuple[str, ...]  # the finalists that become runs as they are
+    tuned: tuple[str, ...]  # and those that are fine-tuned
 
     def is_current(self, split_digest: str) -> bool:
         """A checkpoint that could not be fetched gets another try."""
@@ -207,13 +216,22 @@ class Progress(Frozen):
         return (self.steps - self.step) * self.seconds_per_step
 
 
-class DataBinding(Frozen):
-    """The data sets that a study's `data` stood for when it last ran."""
+class Resolved(Frozen):
+    """studies/<name>/resolved-<id>.json in a runs folder: a study with its data and flags."""
 
-    declared: tuple[str, ...]
+    study: dict[str, JsonValue]
+    declared: tuple[str, ...]  # the study file's `data`, from the runs folder: projects get moved
+    made: str
+    by_command: bool  # or else by a notebook that was executed on its own
+
+
+class DataBinding(Frozen):
+    """datasets.json, in a published report or an earlier release's runs folder."""
+
+    declared: tuple[str, ...]  # the last part of each of the study file's `data`
     datasets: tuple[DataName, ...]
-    sources: tuple[str, ...] = ()  # where each was read. A published binding holds no path
-    self_normalising: bool = False  # before 0.4.0, every model was fed the recipe's pair
+    sources: tuple[str, ...] = ()  # where each was read. A published one holds no path
+    self_normalising: bool = False  # without it, every model was fed the recipe's mean
     flags: dict[str, JsonValue] = Field(default_factory=dict)  # the keys that its command set
 
 

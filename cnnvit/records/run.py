@@ -15,6 +15,7 @@ from cnnvit.lock import is_held, other_host
 from cnnvit.metrics import Array
 from cnnvit.records.files import checksum, read_checked, read_sealed, write_atomic, write_sealed
 from cnnvit.records.formats import (
+    MIN_INT8_SHARE,
     Attempt,
     Attempts,
     Completion,
@@ -171,7 +172,19 @@ class Run:
                 raise Refusal(f"stale attempt: {path} is not an export of these weights.")
         except Refusal as error:
             raise Refusal(f"{error} Delete it, and `cnnvit run` exports the run again.") from None
+        if export.method == "dynamic" and export.int8_share is None:
+            return self._judged_by_size(export)
         return export
+
+    def _judged_by_size(self, export: ExportRecord) -> ExportRecord:
+        """Dynamic quantisation leaves convolutions alone. Each 8-bit weight saves 3 bytes of 4."""
+        fp32 = self.export("onnx")
+        fp32_bytes = fp32.file_bytes if fp32 and fp32.file_bytes else 4 * self.completion().params
+        ratio = export.file_bytes / fp32_bytes
+        if (1 - ratio) * 4 / 3 >= MIN_INT8_SHARE:
+            return export
+        failure = f"dynamic quantisation left the file at {ratio:.0%} of its fp32 size"
+        return export.model_copy(update={"checksum": None, "failure": failure})
 
     def export_file(self, runtime: str) -> Path:
         return self / f"local/{runtime}.onnx"
@@ -182,7 +195,10 @@ class Run:
 
     def lacks_file(self, runtime: str) -> bool:
         """Whether it has yet to be tried, or was made but is not here."""
-        return not (((export := self.export(runtime)) and export.failure) or self.has_file(runtime))
+        export = self.export(runtime)
+        if export and export.failure:
+            return export.method is not None  # it failed `_judged_by_size`; another method may do
+        return not self.has_file(runtime)
 
     def is_scored(self, study: Study, runtime: str) -> bool:
         """Whether a report has all that it can have of this export."""

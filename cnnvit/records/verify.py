@@ -8,7 +8,7 @@ from cnnvit.study.identity import Job, RunSpec
 
 SPLIT_KEYS = ("validation_fraction", "split_seed")
 PREPROCESSING_KEYS = ("image_size", "mean", "std", "crop_padding", "flip", "resized_crop", "jitter")
-OTHER_SPLIT = "today's code splits its images otherwise, to keep copies of a picture on one side"
+OTHER_SPLIT = "today's code splits its images otherwise, to keep related photos on one side"
 
 
 class Outdated(Refusal):

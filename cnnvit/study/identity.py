@@ -11,10 +11,10 @@ from pydantic import JsonValue
 
 from cnnvit import places
 from cnnvit.errors import Refusal, nearest
-from cnnvit.study.datasets import BUILT_IN, DataName
+from cnnvit.study.datasets import DataName
 from cnnvit.study.fingerprint import digest, fingerprint, identify
 from cnnvit.study.recipe import Recipe
-from cnnvit.study.schema import FROZEN, Study
+from cnnvit.study.schema import Study
 from cnnvit.study.values import LIBRARIES, Frozen, Seed
 
 
@@ -54,7 +54,7 @@ class Job:
 
     @property
     def title(self) -> str:
-        on = f" on {self.dataset.name}" if len(self.study.data) > 1 else ""
+        on = f" on {self.dataset.name}" if len(self.study.datasets or self.study.data) > 1 else ""
         which = f"trial {self.trial}" if self.trial else f"seed {self.seed}"
         return f"{self.arch} {which}{on}"
 
@@ -107,25 +107,6 @@ def plan_trials(study: Study, arch: str, dataset: DataName) -> list[Job]:
     """All with the first seed, so that the winner is also the study's first run."""
     numbers = range(1, len(study.trials) + 1)
     return [plan_job(study, arch, study.seeds[0], dataset, trial) for trial in numbers]
-
-
-def shelf_id(study: Study) -> str:
-    """Of what decides the costs of a funnel's models."""
-    models = {
-        arch: own.model_dump(include={"model", "args", "weights"})
-        for arch, own in study.models.items()
-    }
-    sources = [plan_job(study, arch, 0, BUILT_IN["digits"]).spec.source for arch in models]
-    return digest([models, sources, study.recipe.image_size, study.evaluation.timing.threads])[:12]
-
-
-def screen_id(study: Study, dataset: DataName) -> str:
-    """Of what decides a screen: its frozen models on this data, and the limits."""
-    assert study.screen
-    frozen = study.finals([arch + FROZEN for arch in study.models])
-    ids = {job.arch: job.spec.id for job in plan_jobs(frozen, [dataset])}
-    limits = {"max_params", "max_latency_ms", "max_file_mib", "runtime", "hardware"}
-    return digest([ids, study.selection.model_dump(include=limits), study.screen.finalists])[:12]
 
 
 def _own_source(origin: str, where: str) -> str:

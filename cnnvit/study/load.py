@@ -1,5 +1,6 @@
 """Reads a study file: finds it, merges what it extends, and validates it."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -18,7 +19,7 @@ from cnnvit.study.arguments import checked
 from cnnvit.study.datasets import NAMES
 from cnnvit.study.fingerprint import digest
 from cnnvit.study.recipe import Recipe
-from cnnvit.study.schema import Selection, Study, StudyFile, self_normalised
+from cnnvit.study.schema import PAIR_KEYS, Selection, Study, StudyFile
 from cnnvit.study.values import is_file
 
 SUFFIXES = (".yaml", ".yml")
@@ -36,6 +37,8 @@ def load_study(study: Study | str | Path, **keys: Any) -> Study:
     >>> study.recipe.epochs, list(study.models)
     (3, ['cnn', 'vit'])
     """
+    if not isinstance(study, Study) and Path(study).suffix == ".json":
+        study = _read_resolved(places.in_project(study))
     if isinstance(study, Study) and not keys:
         return study
     named = study.path if isinstance(study, Study) else study
@@ -67,7 +70,17 @@ def load_study(study: Study | str | Path, **keys: Any) -> Study:
 
 def with_flags(study: Study, flags: dict[str, Any]) -> Study:
     """The same study, under the same name, with the keys that the command line set."""
-    return study.unscreened if flags == study.flags else _load(study.path, flags)
+    return study if flags == study.flags else _load(study.path, flags)
+
+
+def _read_resolved(path: Path) -> Study:
+    """What a command hands to its notebooks: see `cnnvit.records.resolved`."""
+    try:
+        return Study.model_validate(json.loads(path.read_bytes())["study"])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise Refusal(
+            f"{path} is not a study that `cnnvit run` has resolved. Give a name or a YAML file."
+        ) from None
 
 
 def baselines(study: Study) -> list[Study]:
@@ -94,8 +107,30 @@ def _load(path: Path, flags: Mapping[str, Any] = {}) -> Study:
         valid = StudyFile.model_validate(keys)
     except ValidationError as error:
         raise Refusal(explain(error, f"{path}: ", StudyFile)) from None
-    own = self_normalised(valid, files)
+    own = _self_normalised(valid, files)
     return Study(path=path, self_normalised=own, flags=dict(flags), **dict(valid))
+
+
+def _self_normalised(study: StudyFile, files: list[dict[str, Any]]) -> frozenset[str]:
+    """The pretrained archs for which the study sets no mean and deviation.
+
+    Those are meant for the models that their file knows of, or for all if it knows of none. So a
+    checkpoint that is added to `demo` does not get the statistics of digits. `files` has the
+    study's own keys first, and then each parent's.
+    """
+    pretrained = {arch for arch, entry in study.models.items() if entry.weights}
+    if not PAIR_KEYS & study.recipe.model_fields_set:
+        return frozenset(pretrained)
+    added_later: set[str] = set()
+    for place, keys in enumerate(files):
+        recipe = keys.get("recipe") or {}
+        if any(recipe.get(key) for key in PAIR_KEYS):
+            knows_models = any(each.get("models") for each in files[place:])
+            return frozenset(pretrained & added_later if knows_models else ())
+        for arch, entry in (keys.get("models") or {}).items():
+            if {"model", "weights"} & set(entry or ()):
+                added_later.add(str(arch))
+    return frozenset()
 
 
 def _drop_published_rule(merged: dict[str, Any], files: list[dict[str, Any]]) -> None:

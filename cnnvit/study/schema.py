@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections.abc import Iterable
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Self
@@ -17,6 +18,7 @@ from pydantic import (
 )
 
 from cnnvit.errors import Refusal, nearest
+from cnnvit.study.datasets import DataName
 from cnnvit.study.publication import Appendix, Publication
 from cnnvit.study.recipe import Recipe, Tuning
 from cnnvit.study.values import (
@@ -36,7 +38,7 @@ from cnnvit.study.values import (
 )
 
 EXPORTS: Final = ("onnx", "int8")  # the runtimes with a file, and so an accuracy, of their own
-FROZEN = "-frozen"  # ends the name of a funnel's model that is not fine-tuned
+FROZEN = "-frozen"  # ends the name of a finalist that is not fine-tuned
 MOST_TRIALS = 64
 PAIR_KEYS = {"mean", "std"}
 FEATURE_KEYS = {*PAIR_KEYS, "image_size", "validation_fraction", "split_seed"}
@@ -100,13 +102,14 @@ class Entry(Frozen):
     @property
     def repository(self) -> str:
         """Where the Hugging Face Hub has its weights, if they are timm's."""
-        tagged = self.weights and not is_file(self.weights)
-        name = f"{self.weights}" if ":" in f"{self.weights}" else f"{self.model}.{self.weights}"
-        return name.replace(":", "/") if tagged and name.startswith("timm:") else ""
+        if not self.weights or is_file(self.weights):
+            return ""
+        name = self.weights if ":" in self.weights else f"{self.model}.{self.weights}"
+        return name.replace(":", "/") if name.startswith("timm:") else ""
 
 
 class Screen(Frozen):
-    """It makes the study a funnel: its models are a shelf, of which only the best are trained."""
+    """A first step that ranks the study's models, frozen, so that only the best are trained."""
 
     finalists: Count = 2
     quick: bool = False
@@ -200,8 +203,9 @@ class Reading(Frozen):
         return self.model_dump(include={"image", "label", "group"}, exclude_none=True)
 
     def refuse_any(self, data: object) -> None:
-        for key in [*self.columns, *["exclude"] * bool(self.exclude)]:
-            raise Refusal(f"{data} is read as it was published, so leave out `{key}`.")
+        given = [*self.columns, "exclude"] if self.exclude else list(self.columns)
+        if given:
+            raise Refusal(f"{data} is read as it was published, so leave out `{given[0]}`.")
 
 
 class StudyFile(Reading):
@@ -325,77 +329,34 @@ class Candidate(Frozen):
 
 
 class Study(StudyFile):
+    """A study file with the command's flags merged in. Once it has `datasets`, it is resolved."""
+
     path: Path
-    candidates: tuple[Candidate, ...] = ()  # from which its models were picked, if they were
     self_normalised: frozenset[str] = frozenset()  # archs fed their checkpoint's mean and deviation
     flags: dict[str, JsonValue] = Field(default_factory=dict)  # keys that the command line set
-    shelf: dict[str, Entry] = Field(default_factory=dict)  # once `models` are its finalists
-    all_seeds: tuple[int, ...] = ()  # likewise
+    datasets: tuple[DataName, ...] = ()  # what `data`, or --data in its place, was found to be
+    candidates: tuple[Candidate, ...] = ()  # from which its models were picked, if they were
+    is_timed: bool = True
 
     @property
     def name(self) -> str:
         return self.path.stem
 
-    @property
-    def unscreened(self) -> Self:
-        whole = {"models": self.shelf, "seeds": self.all_seeds, "shelf": {}, "all_seeds": ()}
-        return self.model_copy(update=whole) if self.shelf else self
-
-    def on_shelf(self, arch: str) -> str:
-        return arch if arch in (self.shelf or self.models) else arch.removesuffix(FROZEN)
-
-    def finals(self, archs: list[str], seeds: int = 1) -> Self:
-        """A funnel as a study of these models, each frozen or fine-tuned, with its first seeds."""
-        whole, models = self.unscreened, {}
-        for arch in archs:
-            if (own := whole.on_shelf(arch)) not in whole.models:
-                raise Refusal(f"{self.name} has no arch {arch!r}. {nearest(arch, whole.models)}")
-            head, how = ("fitted", "fine-tuned") if own == arch else ("frozen", "frozen")
-            keys = {"head": head, "label": f"{whole.labels[own]} ({how})"}
-            models[arch] = whole.models[own].model_copy(update=keys)
-        paired = {arch for arch in archs if whole.on_shelf(arch) in whole.self_normalised}
-        return whole.model_copy(
-            update={"models": models, "seeds": whole.seeds[:seeds]}
-            | {"shelf": whole.models, "all_seeds": whole.seeds}
-            | {"self_normalised": whole.self_normalised | paired}
-        )
-
-    @property
-    def is_timed(self) -> bool:
-        """Whether its runs are timed in turns. A screen's own timings serve, unless more count."""
-        rule = self.selection
-        asks = rule.max_p95_ms or rule.max_memory_mib or rule.hardware or rule.runtime != "eager"
-        return bool(not self.screen or asks or rule.has_weights or self.evaluation.exports)
+    def on(self, datasets: Iterable[DataName]) -> Self:
+        return self.model_copy(update={"datasets": tuple(datasets)})
 
     def __repr__(self) -> str:
-        def told(keys: dict[str, Any]) -> str:
-            return ", ".join(f"{key} {value}" for key, value in keys.items())
+        def listed(keys: Frozen, **options: Any) -> str:
+            values = keys.model_dump(mode="json", exclude_none=True, **options)
+            return ", ".join(f"{key} {value}" for key, value in values.items())
 
-        plain: dict[str, Any] = {"mode": "json", "exclude_none": True}
-        lines = [f"Study {self.name}{f': {self.title}' * bool(self.title)}", "models:"]
+        lines = [f"Study {self.name}: {self.title}" if self.title else f"Study {self.name}"]
+        lines.append("models:")
         for arch, entry in self.models.items():
-            lines.append(f"  {arch}: {told(entry.model_dump(exclude_defaults=True, **plain))}")
-        lines += [f"data: {', '.join(self.data)}", f"seeds: {list(self.seeds)}"]
-        recipe = f"recipe: {told(self.recipe.model_dump(**plain))}"
-        return "\n".join([*lines, textwrap.fill(recipe, 100, subsequent_indent="  ")])
+            lines.append(f"  {arch}: {listed(entry, exclude_defaults=True)}")
+        lines.append(f"data: {', '.join(self.data)}")
+        lines.append(f"seeds: {list(self.seeds)}")
+        lines.append(textwrap.fill(f"recipe: {listed(self.recipe)}", 100, subsequent_indent="  "))
+        return "\n".join(lines)
 
     __str__ = __repr__
-
-
-def self_normalised(study: StudyFile, files: list[dict[str, Any]]) -> frozenset[str]:
-    """The pretrained archs for which the study sets no pair. `files` ends with the first parent.
-
-    A pair is meant for the models that its file knows of. A checkpoint that is added to `demo`
-    should not get the statistics of digits. A file without any model means its pair for all.
-    """
-    pretrained = {arch for arch, entry in study.models.items() if entry.weights}
-    if not PAIR_KEYS & study.recipe.model_fields_set:
-        return frozenset(pretrained)
-    later: set[str] = set()
-    for place, keys in enumerate(files):
-        if any((keys.get("recipe") or {}).get(key) for key in PAIR_KEYS):
-            knows_models = any(each.get("models") for each in files[place:])
-            return frozenset(pretrained & later if knows_models else ())
-        entries = (keys.get("models") or {}).items()
-        later |= {str(arch) for arch, entry in entries if {"model", "weights"} & set(entry or ())}
-    return frozenset()

@@ -22,7 +22,7 @@ from cnnvit.data.dataset import open_dataset
 from cnnvit.data.pixels import decode, normalised, resize
 from cnnvit.data.sources.forms import read_digits
 from cnnvit.deploy import convert, exports, script
-from cnnvit.records.formats import Completion, ExportRecord, Trial
+from cnnvit.records.formats import Completion, ExportRecord, Quantisation
 from cnnvit.records.timings import setting
 from cnnvit.report.sections import answer, deployment
 from cnnvit.study.load import load_study
@@ -133,8 +133,8 @@ def test_a_file_is_checked_on_real_images(study, trained, has_data):
 )
 def test_the_fastest_int8_that_loses_under_a_point_is_kept(static, dynamic, kept):
     trials = (
-        Trial(method="dynamic", lost=dynamic, latency_ms=2),
-        Trial(method="static", lost=static, latency_ms=1),
+        Quantisation(method="dynamic", lost=dynamic, latency_ms=2),
+        Quantisation(method="static", lost=static, latency_ms=1),
     )
     assert getattr(exports.choose(trials), "method", None) == kept
 

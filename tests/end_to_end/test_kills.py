@@ -19,7 +19,7 @@ from cnnvit.records.store import Store
 from cnnvit.training.device import choose_machine
 
 pytestmark = [pytest.mark.fault, pytest.mark.skipif(os.name != "posix", reason="needs signals")]
-VICTIMS, SIGNALS = ("driver", "papermill", "kernel"), ("SIGKILL", "SIGTERM", "SIGINT")
+VICTIMS, SIGNALS = ("driver", "kernel"), ("SIGKILL", "SIGTERM", "SIGINT")
 QUICK = "evaluation: {corruptions: false, exports: []}"
 
 
@@ -58,7 +58,8 @@ def strike(target, moment, victim, blow, random):
             finished = target.finished_files()
             with suppress(psutil.NoSuchProcess, ProcessLookupError):
                 blow(process)
-        told = driver.communicate(timeout=400)[0]
+        driver.wait(400)
+    told = driver.said()
     target.wait_for_quiet()
     assert 0 <= (target.steps_taken() - taken) - (target.steps_saved() - saved) <= STEPS_AN_EPOCH
     assert target.steps_saved() >= saved and finished.items() <= target.finished_files().items()
@@ -98,7 +99,7 @@ def test_kills_lose_nothing(tmp_path, disk, request, round_):
         blows = random.sample(list(product(VICTIMS, SIGNALS)) * 2, 10)
         moments = sorted([*MOMENTS, "training", "saving"], key=list(MOMENTS).index)
     else:
-        blows = list(zip(VICTIMS, random.sample(SIGNALS, 3), strict=True))
+        blows = list(zip((*VICTIMS, "driver"), random.sample(SIGNALS, 3), strict=True))
         moments = ["training", "saving", "training"]
     fresh = targets(tmp_path, disk, options)
     target, weights = next(fresh)
@@ -118,8 +119,8 @@ def test_kills_lose_nothing(tmp_path, disk, request, round_):
         print(f"killed: {name} to the {victim} while {moment}{', in mid-file' * cut}")
 
     with target.start() as first, target.start() as second:
-        ends = [(driver.communicate()[0], driver.returncode) for driver in (first, second)]
-    ((refused, _),) = (end for end in ends if end[1])
+        ends = [(driver.wait(), driver.said()) for driver in (first, second)]
+    (refused,) = (told for code, told in ends if code)
     assert "Another `cnnvit run` is working on mine. Wait for it" in refused, ends
     target.wait_for_quiet()
     check_the_end(target, weights)
@@ -134,8 +135,7 @@ def test_a_disk_that_fills_at_any_stage(tmp_path, disk, request):
     for moment in MOMENTS:
         print(f"full while {moment}: {fill_and_free(target, moment, disk, random)}")
     with target.start() as driver:
-        told = driver.communicate()[0]
-    assert driver.returncode == 0, told
+        assert driver.wait() == 0, driver.said()
     check_the_end(target, weights)
 
 

@@ -3,9 +3,7 @@
 import hashlib
 import importlib.util
 import io
-import os
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -14,10 +12,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
-from helpers import ROOT, TINY, command, train
+from helpers import ROOT, command, train
 from huggingface_hub import constants
 from torch import nn
 
@@ -25,12 +22,9 @@ from cnnvit import lock
 from cnnvit.data.augment import normalise
 from cnnvit.data.cache import prepare
 from cnnvit.errors import Refusal
-from cnnvit.pipeline import sharing
 from cnnvit.records.files import read_sealed, write_atomic, write_sealed
 from cnnvit.records.formats import Progress
 from cnnvit.records.store import Store
-from cnnvit.study.datasets import BUILT_IN
-from cnnvit.study.load import load_study
 from cnnvit.training import device
 from cnnvit.training.fast.layers import place
 
@@ -69,7 +63,7 @@ def test_a_file_that_stays_open_is_kept_and_named(tmp_path, monkeypatch):
 def test_progress_never_ends_a_run(study, tmp_path, monkeypatch):
     deny(monkeypatch, "replace", 10**6)
     deny(monkeypatch, "read_bytes", 10**6)
-    job = (store := Store(tmp_path)).jobs(study, [prepare("digits", study.recipe.image_size)])[0]
+    job = (store := Store(tmp_path)).jobs(study.on([prepare("digits", study.recipe.image_size)]))[0]
     run = train(job, store)
     assert run.is_complete and run.progress() is None
 
@@ -132,16 +126,6 @@ def test_a_build_without_cuda_is_named_only_beside_a_card(monkeypatch, capsys, h
     assert ("lacks CUDA" in capsys.readouterr().out) == has_card
 
 
-def test_the_driver_passes_on_what_torchs_process_says(monkeypatch, capsys):
-    said = iter(['The GPU is not used.\n{"cpu": 0}\n', '"No kernels.\\nInstall."\n'])
-    answer = lambda *_, **__: SimpleNamespace(returncode=0, stdout=next(said))  # noqa: E731
-    monkeypatch.setattr(subprocess, "run", answer)
-    assert sharing.find_devices() == {"cpu": 0}
-    assert capsys.readouterr().err == "The GPU is not used.\n"
-    with pytest.raises(Refusal, match=r"^No kernels\.\nInstall\.$"):
-        sharing.find_devices()
-
-
 def test_an_apple_gpu_gets_contiguous_images_and_weights(monkeypatch):
     images, statistics = torch.rand(2, 4, 4, 3), torch.ones(2, 3)
     elsewhere = normalise(images, statistics)
@@ -154,71 +138,6 @@ def test_an_apple_gpu_gets_contiguous_images_and_weights(monkeypatch):
 
     model = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
     assert place(model, device.Machine(Apple("cpu"), "fp32")).weight.is_contiguous()
-
-
-@pytest.fixture
-def host(tmp_path, monkeypatch):
-    """64 GiB and 16 cores, with `tmp_path` as the root of the cgroups."""
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
-    monkeypatch.setattr(sharing, "cores", lambda: 16)
-    monkeypatch.setattr(sharing, "GROUPS", tmp_path)
-    monkeypatch.setattr(sharing, "PROCESS_GROUPS", tmp_path / "own")
-    for name in [name for name in os.environ if name.startswith("SLURM_")]:
-        monkeypatch.delenv(name)
-
-
-@pytest.mark.parametrize(
-    ("own", "files", "expected"),
-    [
-        ("0::/", {"memory.max": 4 * GIB}, 4),
-        ("0::/", {"memory.max": "max"}, 64),
-        ("0::/job/step", {"job/memory.max": 8 * GIB, "job/step/memory.max": "max"}, 8),
-        ("5:cpu:/\n4:memory:/docker/abc\n0::/", {"memory/memory.limit_in_bytes": 4 * GIB}, 4),
-        ("4:memory:/a", {"memory/a/memory.limit_in_bytes": 2**63 - 4096}, 64),
-        ("4:memory:/a", {"memory/a/memory.limit_in_bytes": GIB}, 1),
-    ],
-)
-def test_jobs_fit_in_a_cgroup(host, tmp_path, own, files, expected):
-    for name, text in {"own": own, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert sharing.memory_gib() == expected
-    assert len(sharing.share(16, {"cpu": 0})) == {1: 1, 4: 2, 8: 4, 64: 16}[expected]
-
-
-@pytest.mark.parametrize(
-    ("given", "expected"),
-    [
-        ({"MEM_PER_NODE": "8192"}, 8),
-        ({"MEM_PER_NODE": "0"}, 64),
-        ({"MEM_PER_CPU": "1024", "CPUS_ON_NODE": "6"}, 6),
-    ],
-)
-def test_slurms_allocation_is_a_limit(host, monkeypatch, given, expected):
-    for name, value in given.items():
-        monkeypatch.setenv(f"SLURM_{name}", value)
-    assert sharing.memory_gib() == expected
-
-
-def test_large_images_and_weights_make_for_fewer_jobs(host, tmp_path, monkeypatch):
-    def at_once(devices, study, **changes):
-        jobs = Store(tmp_path).jobs(load_study(study, **changes), [BUILT_IN["digits"]])
-        return len(sharing.share(16, devices, fitting=jobs))
-
-    assert (at_once({"cpu": 0}, "paper"), at_once({"cuda:0": 24}, "paper")) == (16, 6)
-    assert (at_once({"cpu": 0}, "transfer"), at_once({"cuda:0": 24}, "transfer")) == (4, 2)
-    (weights := tmp_path / "large.safetensors").write_bytes(bytes(2**20))
-    monkeypatch.setattr(sharing, "WEIGHT_COPIES", 6 * 2**10)  # as if the file had a GiB
-    assert at_once({"cpu": 0}, TINY, models={"cnn": {"weights": str(weights)}}) == 8
-
-
-def test_running_out_of_memory_says_what_to_lower():
-    with pytest.raises(RuntimeError) as refused:
-        torch.empty(2**60, dtype=torch.uint8)
-    for reason in (str(refused.value), "OutOfMemoryError: CUDA", "DeadKernelError: Kernel died"):
-        assert "--jobs (now 3)" in sharing.memory_advice(reason, 3)
-        assert "lower the recipe's batch_size" in sharing.memory_advice(reason, 1)
-    assert not sharing.memory_advice("ValueError: a typo", 3)
 
 
 @pytest.fixture

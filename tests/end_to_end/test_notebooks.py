@@ -18,7 +18,7 @@ from cnnvit.study.stages import core_stages
 
 
 def nbval(path, runs):
-    start = "import cnnvit.pipeline as p, pytest; p.skip_slow_grammar(); exit(pytest.main())"
+    start = "import pytest; exit(pytest.main())"
     plugins = ["-p", "nbval.plugin", "-p", "no:cacheprovider", "--noconftest"]
     words = [sys.executable, "-c", start, *plugins, "--nbval", "--nbval-current-env", "-q", path]
     environment = {**os.environ, "CNNVIT_RUNS": str(runs), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}

@@ -7,7 +7,6 @@ import sys
 
 import nbformat
 import pandas as pd
-import psutil
 import pytest
 from helpers import CNNVIT, ROOT, TINY, command, variant
 
@@ -15,11 +14,10 @@ import cnnvit
 from cnnvit import places
 from cnnvit.cli import main
 from cnnvit.lock import locked
-from cnnvit.pipeline import sharing
-from cnnvit.pipeline.status import seconds_left, standings, summary
+from cnnvit.pipeline.status import standings, summary
 from cnnvit.records import run as files
 from cnnvit.records.files import write_sealed
-from cnnvit.records.formats import Attempts, Progress
+from cnnvit.records.formats import Progress
 from cnnvit.records.store import Store
 
 NETS = """
@@ -44,6 +42,11 @@ def test_publish_then_add_a_model_and_only_it_trains(tmp_path, store, monkeypatc
     (project := tmp_path / "my project é {x}").mkdir()
     monkeypatch.chdir(project)
     (project / "nets.py").write_text(NETS)
+    assert main(["init", "."]) == 0
+    for copy in project.glob("notebooks/*.ipynb"):  # a study runs none of these
+        notebook = nbformat.read(copy, 4)
+        notebook.cells.append(nbformat.v4.new_code_cell("tried_this_once"))
+        nbformat.write(notebook, copy)
     keys = "seeds: 11\npublish_weights: true\ntitle: <b>$5</b>\nevaluation: {corruptions: false}"
     first = variant(project, keys, "first")
     code, told = command(*CNNVIT, "run", "first.yaml", "--runs", store.folder, "--publish")
@@ -136,11 +139,9 @@ def test_other_data_cannot_be_published_under_a_studys_name(capsys):
 def test_status_gives_each_state_and_the_time_left(study, store, capsys):
     jobs = store.jobs(study)
     shutil.rmtree(store.own(jobs[1]).folder)
-    for job, pace in ((jobs[0], 1), (jobs[2], 2), (jobs[3], 2)):
-        step = 63 if job is jobs[0] else 30
-        write_sealed(
-            store.own(job) / files.PROGRESS, Progress(step=step, steps=63, seconds_per_step=pace)
-        )
+    for job, step, pace in ((jobs[0], 63, 1), (jobs[2], 30, 2), (jobs[3], 30, 2)):
+        progress = Progress(step=step, steps=63, seconds_per_step=pace)
+        write_sealed(store.own(job) / files.PROGRESS, progress)
         if step < 63:
             (store.own(job) / files.COMPLETE).unlink()
     with locked(store.own(jobs[3]) / files.LOCK, "busy"):
@@ -148,65 +149,9 @@ def test_status_gives_each_state_and_the_time_left(study, store, capsys):
         assert main(["status", str(TINY), "--runs", str(store.folder)]) == 0
     assert [row.state for row in rows] == ["done", "missing", "interrupted", "running"]
     assert [row.seconds_left for row in rows] == pytest.approx([0, 63, 84, 66])
-    assert seconds_left(rows, 2) == pytest.approx(66 + 63)
     assert "0:03:33 of training left, 1 at a time\n" in capsys.readouterr().out
+    assert "; 0:01:24 of training left" in summary(rows, 3)  # the longest run cannot be shared
 
-
-@pytest.mark.parametrize(
-    ("threads", "told"),
-    [
-        (4, "0:03:09 of training left, 1 at a time"),
-        (2, "0:02:06 of training left, 2 at a time"),
-        (1, "0:01:03 of training left, 3 at a time"),
-        (8, "0:03:09 of training left, 1 at a time"),
-    ],
-)
-def test_an_idle_study_keeps_the_threads_that_its_pace_was_measured_with(
-    study, store, capsys, monkeypatch, threads, told
-):
-    monkeypatch.setattr("cnnvit.pipeline.status.cores", lambda: 4)
-    first, *others = map(store.own, store.jobs(study))
-    attempt = first.attempts()[-1].model_copy(update={"threads": threads})
-    write_sealed(first / files.ATTEMPTS, Attempts(attempts=(attempt,)))
-    write_sealed(first / files.PROGRESS, Progress(step=63, steps=63, seconds_per_step=1))
-    for run in others:
-        shutil.rmtree(run.folder)
-    assert main(["status", str(TINY), "--runs", str(store.folder)]) == 0
-    shown = capsys.readouterr().out
-    assert told in shown
-    assert shown.count("0:01:03?") == 2  # the ViT's, at the CNN's pace
-
-
-@pytest.mark.parametrize(
-    ("tier", "told"),
-    [
-        ("small", "0:02:06 of training left, 1 at a time (a guess for 2 runs"),
-        ("large", "a run of each tier"),
-    ],
-)
-def test_a_models_pace_stands_in_only_for_its_own_tier(tmp_path, store, tier, told):
-    study = variant(tmp_path, f"models: {{cnn: {{tier: small}}, vit: {{tier: {tier}}}}}")
-    jobs = store.jobs(study)
-    pace = Progress(step=63, steps=63, seconds_per_step=1)
-    for run in map(store.own, jobs[:2]):
-        write_sealed(run / files.PROGRESS, pace)
-    for run in map(store.own, jobs[2:]):
-        shutil.rmtree(run.folder)
-    assert told in summary(standings(store, jobs), 1)
-
-
-@pytest.mark.parametrize(
-    ("cores", "runs", "devices", "expected"),
-    [
-        (2, 6, {"cpu": 0}, [("cpu", 1)] * 2),
-        (2, 1, {"cpu": 0}, [("cpu", 2)]),
-        (12, 6, {"cpu": 0}, [("cpu", 2)] * 6),
-        (12, 6, {"cuda:0": 80, "cuda:1": 80}, [("cuda:0", 2), ("cuda:1", 2)] * 3),
-        (12, 6, {"cuda:0": 8}, [("cuda:0", 6)] * 2),
-    ],
-)
-def test_jobs_share_the_machine(monkeypatch, cores, runs, devices, expected):
-    memory = psutil.virtual_memory()._replace(total=64 * 2**30)
-    monkeypatch.setattr(sharing, "cores", lambda: cores)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-    assert [(slot.device, slot.threads) for slot in sharing.share(runs, devices)] == expected
+    for job in jobs[2:]:
+        shutil.rmtree(store.own(job).folder)
+    assert "; at least 0:01:03 of training left" in summary(standings(store, jobs), 1)

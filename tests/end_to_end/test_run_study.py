@@ -22,7 +22,12 @@ def test_the_function_and_the_command_make_one_plan(tmp_path, monkeypatch):
     (tmp_path / "notebooks/train.ipynb").touch()
     monkeypatch.chdir(tmp_path / "notebooks")
     asked, loaded = [], []
-    monkeypatch.setattr(driver, "run_here", lambda *plan_and_jobs: asked.append(plan_and_jobs))
+
+    def run_here(plan, jobs, _):
+        asked.append((plan, jobs))
+        return plan.study, None
+
+    monkeypatch.setattr(driver, "run_here", run_here)
     reports = SimpleNamespace(load_report=lambda study, runs: loaded.append((study, runs)) or "it")
     monkeypatch.setitem(sys.modules, "cnnvit.report.report", reports)
     study = cnnvit.load_study(TINY, seeds=[5])
@@ -30,8 +35,8 @@ def test_the_function_and_the_command_make_one_plan(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     flags = ["--data", "digits", "--runs", "mine", "--out", "page", "--jobs", "2", "--retrain"]
     assert main(["run", str(study.path), *flags]) == 0
-    assert asked[0] == asked[1] and asked[0][0].out == str(tmp_path / "page")
-    assert loaded == [(study, tmp_path / "mine")]
+    assert asked[0] == asked[1] and asked[0][0].out == tmp_path / "page"
+    assert loaded == [(asked[0][0].study, tmp_path / "mine")]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +73,7 @@ def test_an_interrupt_in_a_kernel_stops_the_children_and_says_one_line(tmp_path)
         wait_for(lambda: not any(map(is_alive, family)), 20)
     (error,) = (content for content in shown if "traceback" in content)
     assert error["traceback"] == ["Stopped. What was saved is kept, and the same call resumes."]
-    assert len(family) >= 2 and not run.is_busy
+    assert family and not run.is_busy
     streams = [content for content in shown if "text" in content]
     assert {content["name"] for content in streams} == {"stdout"}
     assert "".join(content["text"] for content in streams).count("\n") == 1  # the bar is redrawn

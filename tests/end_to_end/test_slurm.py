@@ -83,13 +83,13 @@ def test_a_study_survives_requeues_and_nothing_is_submitted_twice(
         assert set(store.own(job).history()["attempt"]) == {1, 2}
         assert [timing.runtime for timing in store.own(job).timings()] == ["eager"]
 
-    monkeypatch.setattr("cnnvit.pipeline.publish.write_report", lambda *_: ("Rebuilt", "here"))
+    monkeypatch.setattr("cnnvit.pipeline.run.write_report", lambda *_: ("Rebuilt", "here"))
     assert main(run) == 0 and "Rebuilt" in capsys.readouterr().out
     assert not queued()
 
 
 def test_a_cancelled_run_alone_is_submitted_again(study, store, cluster, monkeypatch, capsys):
-    monkeypatch.setattr("cnnvit.pipeline.execute.Execution.check", lambda _: None)
+    monkeypatch.setattr("cnnvit.pipeline.steps.check_budget", lambda *_: None)
     for job in store.jobs(study)[:2]:
         shutil.rmtree(store.own(job).folder)
     run = ["run", str(TINY), "--runs", str(store.folder), "--slurm"]
@@ -110,7 +110,7 @@ def test_a_cancelled_run_alone_is_submitted_again(study, store, cluster, monkeyp
 
 
 def test_a_search_is_followed_by_a_job_that_submits_the_rest(tmp_path, store, cluster, monkeypatch):
-    monkeypatch.setattr("cnnvit.pipeline.execute.Execution.check", lambda _: None)
+    monkeypatch.setattr("cnnvit.pipeline.steps.check_budget", lambda *_: None)
     command("scontrol", "update", "PartitionName=main", "State=DOWN")  # so that nothing starts
     study = variant(tmp_path, "models: {vit: null}\nsearch: {lr: [1e-7, 1e-2]}")
     loser, winner = store.trials(study)
@@ -134,7 +134,7 @@ def test_a_funnel_is_one_job_that_keeps_its_flags(tmp_path, cluster, monkeypatch
     where = [str(TINY.with_name("funnel.yaml")), "--runs", str(tmp_path / "runs")]
     for _ in range(2):
         assert main(["run", *where, "--slurm", "--quick"]) == 0
-        assert "The funnel is job 1." in capsys.readouterr().out
+        assert "The whole study is job 1." in capsys.readouterr().out
     wait_for(lambda: not queued(), 400)
     assert main(["status", *where]) == 0
     assert "1 done" in (told := capsys.readouterr().out) and "report.html" in told, told
@@ -142,7 +142,7 @@ def test_a_funnel_is_one_job_that_keeps_its_flags(tmp_path, cluster, monkeypatch
 
 @pytest.mark.parametrize("step", [("train", "one"), ("funnel",)])
 def test_a_job_that_saves_nothing_is_not_requeued_for_ever(study, tmp_path, step):
-    task = Task(Plan(study, {}, Store(tmp_path), False), Resources(), *step)
+    task = Task(Plan(study, Store(tmp_path)), Resources(), *step)
     twice = task.checkpoint().function.checkpoint().function
     assert twice.checkpoint() is None
     (saved := tmp_path / "one" / files.CHECKPOINT).parent.mkdir(parents=True)
@@ -157,7 +157,9 @@ def test_a_job_that_saves_nothing_is_not_requeued_for_ever(study, tmp_path, step
 def test_a_time_limit_means_what_it_means_to_sbatch(typed, minutes, monkeypatch):
     asked = []
     monkeypatch.setattr("cnnvit.pipeline.slurm.check_cluster", lambda runs: None)
-    monkeypatch.setattr("cnnvit.pipeline.slurm.submit_study", lambda _, each: asked.append(each))
+    monkeypatch.setattr(
+        "cnnvit.pipeline.slurm.submit_study", lambda _, each, __: asked.append(each)
+    )
     assert main(["run", "demo", "--slurm", "--time", typed]) == 0
     assert asked == [Resources(minutes=minutes)]
 

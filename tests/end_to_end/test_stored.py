@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from zipfile import ZipFile
 
-import nbformat
 import pandas as pd
 import pytest
 from helpers import CNNVIT, ROOT, command, train
 from safetensors.torch import load
 
+import cnnvit
 from cnnvit.cli import main
 from cnnvit.evaluation.scorer import load_model
 from cnnvit.records import run as files
@@ -53,11 +54,18 @@ def test_an_export_predicts_as_it_did(stored, monkeypatch, capsys):
     assert now == pytest.approx(then, abs=1e-4)
 
 
-def test_notebooks_of_an_earlier_init_name_their_upgrade_step(stored):
-    (stored / "notebooks").mkdir()
-    for name, cells in json.loads((stored / "notebook-cells.json").read_bytes()).items():
-        notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
-        notebook.metadata.kernelspec = {"name": "python3", "display_name": "", "language": "python"}
-        nbformat.write(notebook, stored / "notebooks" / f"{name.removesuffix('.ipynb')}.ipynb")
-    code, told = command(*CNNVIT, "run", "stored.yaml", cwd=stored)
-    assert code == 1 and "budget.ipynb is from an earlier cnnvit" in told and "init ." in told, told
+def test_a_screened_study_reports_and_exports_without_its_images(tmp_path, capsys):
+    stored = shutil.copytree(ROOT / "tests/stored/format-1-release-0.4.0", tmp_path / "stored")
+    study, runs = stored / "funnel.yaml", stored / "funnel-runs"
+    report = cnnvit.load_report(study, runs)
+    then = pd.read_csv(stored / "funnel-results.csv")
+    pd.testing.assert_frame_equal(report.results, then, check_dtype=False, atol=1e-9)
+    assert report.choice == "small-frozen" and report.study.exclude == ("other",)
+    fates = [candidate.fate for candidate in report.study.candidates]
+    assert fates == ["finalist", "behind", "over a limit"]
+    assert main(["export", str(study), "--runs", str(runs), "--out", str(tmp_path / "model")]) == 0
+    with ZipFile(stored / "photos.zip") as photos:
+        files = [photos.extract(f"photos/{name}/0.png", tmp_path) for name in ("red", "blue")]
+    capsys.readouterr()
+    assert main(["predict", str(tmp_path / "model"), *files, "--json"]) == 0
+    assert [row["label"] for row in json.loads(capsys.readouterr().out)] == ["red", "blue"]

@@ -4,8 +4,7 @@ import json
 
 import pytest
 import torch
-from helpers import TINY_CNN, complete_study, cpu, reseal, train, variant, write_study
-from safetensors.torch import save_file
+from helpers import complete_study, cpu, train, variant, write_study
 from torch import nn
 
 import cnnvit
@@ -17,9 +16,7 @@ from cnnvit.evaluation import review
 from cnnvit.evaluation.scorer import load_model
 from cnnvit.models.pretrained import trained_with
 from cnnvit.records import run as files
-from cnnvit.records.formats import DataBinding
 from cnnvit.records.store import Store
-from cnnvit.study.datasets import BUILT_IN
 from cnnvit.study.load import load_study
 from cnnvit.study.recipe import Recipe
 from cnnvit.training import attempt, loop, probes
@@ -102,16 +99,6 @@ def test_the_pair_reaches_training_scoring_and_the_export(tmp_path, study, store
     assert main(["export", str(own.path), *words]) == 0
     steps = json.loads((tmp_path / "out/model.json").read_text())["preprocessing"]
     assert (steps["mean"], steps["std"]) == ([0.9, 0.8, 0.7], [0.1, 0.2, 0.3])
-
-
-def test_runs_that_were_fed_the_studys_pair_are_found_until_it_runs_again(tmp_path, store):
-    save_file(cnnvit.build_model("cnn", 3, **TINY_CNN).state_dict(), tmp_path / "w.safetensors")
-    study = variant(tmp_path, "models: {cnn: {weights: w.safetensors}}")
-    then = store.jobs(study.model_copy(update={"self_normalised": frozenset()}))[0].spec
-    store.bind(study, {BUILT_IN["digits"]: "digits"})
-    assert store.jobs(study)[0].spec.id != then.id
-    reseal(store.study_folder(study) / "datasets.json", DataBinding, self_normalising=False)
-    assert store.jobs(study)[0].spec.id == then.id
 
 
 @pytest.mark.parametrize(

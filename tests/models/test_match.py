@@ -86,7 +86,7 @@ def test_the_example_is_matched_and_only_its_own_model_is_left_to_train(tmp_path
     assert matched_costs(study, 100)["macs_gap"].max() < 0.01
     assert {job.arch for job in store.trials(study) if not store.published(job)} == {"mixer"}
     for arch in ("cnn", "vit"):
-        winner = store.winner(study, arch, *store.datasets(study))
+        winner = store.winner(study, arch, store.trials(study)[0].dataset)
         assert all(store.published(winner.with_seed(seed)) for seed in study.seeds)
 
 

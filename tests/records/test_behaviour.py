@@ -1,31 +1,28 @@
 """Results belong to the code and the data that made them."""
 
-import json
 import os
 import shutil
 import subprocess
 import sys
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
-from helpers import CNNVIT, ROOT, TINY, command, cpu, interrupt, reseal, train, variant, write_study
-from PIL import Image
+from helpers import CNNVIT, ROOT, TINY, command, cpu, interrupt, reseal, train, variant
 
 import cnnvit
 from cnnvit.analysis.collect import collect
+from cnnvit.api.reuse import settle
 from cnnvit.cli import main
 from cnnvit.data.cache import prepare
 from cnnvit.errors import Refusal
 from cnnvit.evaluation import review
 from cnnvit.evaluation.scorer import load_model
 from cnnvit.evaluation.stages import evaluate
-from cnnvit.pipeline.plan import Plan, find_datasets
+from cnnvit.pipeline.plan import Plan, resolve
 from cnnvit.records import run as files
 from cnnvit.records.formats import Completion
 from cnnvit.records.store import Store
-from cnnvit.study.load import load_study
 from cnnvit.study.stages import Stage, all_stages
 from cnnvit.training.attempt import train_run
 from cnnvit.training.probes import outputs, same_outputs
@@ -56,7 +53,8 @@ def finish(study, store):
 
 
 def checked(study, store, retrain=False):
-    (plan := Plan(study, find_datasets(study, []), store, retrain)).check()
+    plan = Plan(resolve(study, [], store), store, retrain)
+    settle(store, store.possible_jobs(plan.study), retrain)
     return plan
 
 
@@ -204,50 +202,6 @@ def test_a_report_says_which_code_was_compared(tmp_path, store, monkeypatch):
     finish(study, store)
     (note,) = collect(study, store)[0].notes
     assert "2 versions" in note and "was not compared" in note and "agree" not in note
-
-
-def cats_and_dogs(tmp_path):
-    rng = np.random.default_rng(0)
-    for name, low in (("cat", 0), ("dog", 100)):
-        (tmp_path / "images" / name).mkdir(parents=True)
-        for i in range(40):
-            pixels = rng.integers(low, low + 150, (8, 8, 3), np.uint8)
-            Image.fromarray(pixels).save(tmp_path / f"images/{name}/{i}.png")
-    text = f"extends: '{TINY}'\ndata: images\nseeds: [1]\nmodels: {{vit: null}}\n{QUICK}"
-    study, store = load_study(write_study(tmp_path, text)), Store(tmp_path / "runs")
-    checked(study, store)
-    finish(study, store)
-    return study, store
-
-
-def test_class_names_follow_the_folders(tmp_path, capsys):
-    study, store = cats_and_dogs(tmp_path)
-    (tmp_path / "images/dog").rename(tmp_path / "images/wolf")
-    words = ["export", str(study.path), "--arch", "cnn", "--runs", str(store.folder), "--out"]
-    assert main([*words, str(tmp_path / "out")]) == 0
-    assert json.loads((tmp_path / "out/model.json").read_text())["classes"] == ["cat", "wolf"]
-    assert checked(study, store).to_train() == []
-    assert collect(study, store)[0].data.classes == ("cat", "wolf")
-
-    (tmp_path / "images/cat").rename(tmp_path / "images/zebra")  # now the classes change places
-    assert main([*words, str(tmp_path / "other")]) == 1
-    assert "call 'cat' is now gone, or has another name" in capsys.readouterr().err
-    (tmp_path / "images/wolf").rename(tmp_path / "images/cat")
-    (tmp_path / "images/zebra").rename(tmp_path / "images/wolf")  # the same names, swapped
-    assert main([*words, str(tmp_path / "other")]) == 1
-    assert "call 'cat' is now gone, or has another name" in capsys.readouterr().err
-    assert len(checked(study, store).to_train()) == 1
-
-
-def test_the_verdict_says_when_todays_split_differs(tmp_path, capsys):
-    study, store = cats_and_dogs(tmp_path)
-    words = ["export", str(study.path), "--runs", str(store.folder), "--arch", "cnn", "--out"]
-    assert main([*words, str(tmp_path / "a")]) == 0 and "flattered" not in capsys.readouterr().out
-    data = (run := store.own(store.jobs(study)[0])).completion().data
-    reseal(run / files.COMPLETE, Completion, data=data.model_copy(update={"split_digest": "0"}))
-    assert main([*words, str(tmp_path / "b")]) == 0
-    assert "may be flattered" in capsys.readouterr().out
-    assert "may be flattered" in (tmp_path / "b/README.md").read_text("utf-8")
 
 
 def test_rounding_that_a_network_magnifies_is_no_change_of_its_code():

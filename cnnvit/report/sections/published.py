@@ -16,6 +16,7 @@ from cnnvit.analysis.evidence import Evidence, Record, common_setting, totals
 from cnnvit.analysis.findings import Findings
 from cnnvit.analysis.intervals import difference
 from cnnvit.errors import Refusal, counted
+from cnnvit.records.resolved import open_study
 from cnnvit.records.timings import setting
 from cnnvit.report.blocks import Block, Plot, Prose, Table, paragraphs
 from cnnvit.report.figures.curves import against_cost
@@ -106,7 +107,7 @@ def _stored(study: Study, evidence: Evidence) -> Findings | None:
     """A baseline's runs count only if they were scored on the same test images."""
     images = evidence.dataset.digest, evidence.data.split_digest
     with suppress(Refusal):
-        for other in collect(study, evidence.store):
+        for other in collect(*open_study(study, evidence.store.folder)):
             if (other.dataset.digest, other.data.split_digest) == images:
                 return Findings(other)
     return None

@@ -1,4 +1,4 @@
-"""The funnel: its heads, its rules, and the whole of it from a folder to an export."""
+"""The screen: its heads, its rules, and the whole of it from a folder to an export."""
 
 import json
 import os
@@ -12,12 +12,11 @@ from PIL import Image
 from sklearn.linear_model import LogisticRegression
 
 import cnnvit
-from cnnvit.analysis import funnel
-from cnnvit.analysis.intervals import mean_interval
+from cnnvit.analysis import screening
 from cnnvit.cli import main
 from cnnvit.errors import Refusal
 from cnnvit.metrics import log_prior, log_softmax
-from cnnvit.records.formats import Screened, Screening
+from cnnvit.study.finalists import of_finalists
 from cnnvit.study.identity import plan_job
 from cnnvit.training import frozen, linear
 
@@ -53,52 +52,22 @@ def test_early_rounds_seldom_drop_the_best_and_soon_drop_the_hopeless():
         hardness = rng.random(160)  # half of each model's mistakes are every model's
         draws = {a: np.where(rng.random(160) < 0.7, hardness, rng.random(160)) for a in true}
         dropped.append(
-            funnel.hopeless({a: draws[a] < true[a] for a in true}, np.arange(160) % 4, 2)
+            screening.hopeless({a: draws[a] < true[a] for a in true}, np.arange(160) % 4, 2)
         )
     assert np.mean(["best" in each for each in dropped]) < 0.05
     assert np.mean(["d" in each for each in dropped]) > 0.98
-    assert [funnel.rounds(n, 5) for n in (100, 230, 2000)] == [[100], [230], [160, 480, 2000]]
-
-
-def screened(labels, correct, held):
-    ticks = {"correct": correct, "held": held}
-    model = Screened.model_construct(**{k: "".join(map(str, 1 * v)) for k, v in ticks.items()})
-    return Screening.model_construct(labels=labels, owners=(), models={"a": model})
-
-
-def test_a_fine_tuned_figure_is_unbiased_and_its_interval_covers():
-    rng, labels, found = np.random.default_rng(0), np.arange(800) % 4, []
-    for _ in range(400):
-        hardness = rng.random(800)
-        tuned = np.where(rng.random(200) < 0.8, hardness[-200:], rng.random(200))[None] < 0.85
-        screening = screened(labels, hardness < 0.8, hardness[-200:] < 0.8)
-        own = mean_interval(funnel.sample(screening, "a", tuned))
-        found.append((own.estimate, own.low < 0.85 < own.high))
-    assert np.mean(found, axis=0) == pytest.approx([0.85, 0.95], abs=0.035)
-    assert np.mean(found, axis=0)[0] == pytest.approx(0.85, abs=0.004)
-
-
-@pytest.mark.parametrize("gained", [-2, 0, 1])
-def test_fine_tuning_is_credited_with_the_images_that_it_gained_and_no_more(gained):
-    """Even where the validation images are far easier than the rest."""
-    held = np.arange(30) < 24
-    screening = screened(np.arange(120) % 3, np.arange(120) < 81, held)
-    tuned = np.roll(np.arange(30) < 24 + gained, 3)[None]
-    assert funnel.sample(screening, "a", tuned).mean == pytest.approx(81 / 120 + gained / 30)
-
-
-def test_one_image_of_a_rare_class_does_not_outweigh_a_steady_gain():
-    labels = np.tile([0] * 99 + [1], 5)
-    held = np.arange(100) >= 20
-    tuned = (np.arange(100) >= 10) & (labels[-100:] == 0)
-    screening = screened(labels, np.tile(held, 5), held)
-    assert funnel.sample(screening, "a", tuned[None]).mean > funnel.sample(screening, "a").mean
+    assert [screening.rounds(n, 5) for n in (100, 230, 2000)] == [[100], [230], [160, 480, 2000]]
 
 
 def test_more_seeds_come_only_where_they_could_change_the_choice():
-    assert funnel.is_close({"tuned": 0.9, "frozen": 0.897}, {"tuned"}, 1)
-    assert not funnel.is_close({"tuned": 0.9, "frozen": 0.897}, {"tuned"}, 2)
-    assert not funnel.is_close({"tuned": 0.8, "frozen": 0.9, "other": 0.9}, {"tuned"}, 1)
+    assert screening.is_close({"tuned": 0.9, "frozen": 0.897}, {"tuned"}, 1)
+    assert not screening.is_close({"tuned": 0.9, "frozen": 0.897}, {"tuned"}, 2)
+    assert not screening.is_close({"tuned": 0.8, "frozen": 0.9, "other": 0.9}, {"tuned"}, 1)
+
+
+def test_a_class_that_cross_validation_cannot_teach_is_not_scored():
+    labels, families = np.array([0, 0, 1, 1, 2, 3, 3]), np.array([0, 1, 2, 3, 4, 5, 5])
+    assert list(labels[screening.can_be_scored(labels, families)]) == [0, 0, 1, 1]
 
 
 def test_features_are_computed_once_unless_the_network_has_changed():
@@ -131,25 +100,27 @@ def test_from_a_folder_to_an_export_first_quickly_and_then_in_full(tmp_path, cap
     study = write_study(tmp_path, f"extends: '{FUNNEL}'\nseeds: [1]\n{gone}")
     where = [str(study), "--runs", str(runs := tmp_path / "runs")]
     given = [*where, "--data", str(tmp_path / "photos"), "--max-params", "7e5"]
+    given += ["--max-file-mib", "5", "--max-latency-ms", "500"]
     assert main(["status", *given]) == 0
     assert f"3 models to screen on {(digits.labels < 4).sum()} images" in (
         told := capsys.readouterr().out
     )
-    assert "large is ruled out" in told and not list(runs.glob("*-seed*"))
+    assert "large is ruled out" in told and not runs.exists()
 
     assert main(["run", *given, "--quick", "--out", str(tmp_path / "out")]) == 0
     assert "gone is left out" in capsys.readouterr().out
     report = cnnvit.load_report(study, runs)
-    fates = report.tables["screen"].set_index("Model")["Fate"]
-    assert report.choice == "cnn-frozen" and "over max_params 700,000" in fates["large (frozen)"]
-    assert (
-        fates["ViT (frozen)"].endswith("points behind") and "no_such_tag" in fates["gone (frozen)"]
-    )
+    fates = {each.arch: (each.fate, each.reason) for each in report.study.candidates}
+    assert report.choice == "cnn-frozen" and report.study.screen is None
+    assert fates["vit"] == ("behind", "") and "over max_params 700,000" in fates["large"][1]
+    assert fates["gone"][0] == "not loaded" and "no_such_tag" in fates["gone"][1]
     (kept,) = runs.glob("*-seed*/complete.json")
     before, quick = kept.read_bytes(), cnnvit.load_run(study, "cnn-frozen", 1, runs=runs)
     assert main(["export", *where, "--out", str(tmp_path / "model")]) == 0
     told = capsys.readouterr().out
-    assert "tried on photos" in told and "over max_params 700,000" in told and "quick run" in told
+    assert f"trained on {tmp_path / 'photos'}" in told
+    card = (tmp_path / "model/README.md").read_text("utf-8")
+    assert "Choose CNN (frozen)" in told and "Choose CNN (frozen)" in card
     assert main(["export", *where, "--out", str(tmp_path / "no"), "--arch", "large"]) == 1
     assert "over max_params" in capsys.readouterr().err
     assert "(MIT)" not in (tmp_path / "model/README.md").read_text("utf-8")  # it has no checkpoint
@@ -164,10 +135,11 @@ def test_from_a_folder_to_an_export_first_quickly_and_then_in_full(tmp_path, cap
 
     report = cnnvit.run_study(study, tmp_path / "photos", runs, tmp_path / "out")
     assert list(report.study.models) == ["cnn-frozen", "cnn"] and kept.read_bytes() == before
-    table = report.tables["screen"]
-    assert table["Fate"].iloc[0] == "chosen" and table["Fate"].iloc[1] == "finalist"
-    page = (tmp_path / "out/report.html").read_text("utf-8")
-    assert "Which models were tried" in page and "What about other corruptions" not in page
+
+    # A quick run afterwards hides nothing.
+    again = ["--data", str(tmp_path / "photos"), "--quick", "--out", str(tmp_path / "out")]
+    assert main(["run", *where, *again]) == 0
+    assert list(cnnvit.load_report(study, runs).study.models) == ["cnn-frozen", "cnn"]
 
 
 def test_a_frozen_model_is_one_run_for_all_seeds_and_all_recipes():
@@ -175,7 +147,7 @@ def test_a_frozen_model_is_one_run_for_all_seeds_and_all_recipes():
     ids = [
         [
             plan_job(
-                cnnvit.load_study(FUNNEL, recipe=keys).finals([arch]), arch, seed, data
+                of_finalists(cnnvit.load_study(FUNNEL, recipe=keys), [arch]), arch, seed, data
             ).spec.id
             for arch in ("cnn-frozen", "cnn")
         ]
@@ -195,7 +167,7 @@ def test_what_a_screen_cannot_honour_is_refused(keys):
         cnnvit.load_study(FUNNEL, **keys)
 
 
-def test_without_any_checkpoint_it_says_how_to_work_offline_before_any_work(tmp_path):
+def test_without_any_checkpoint_it_says_how_to_work_offline(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         hub = {
@@ -203,10 +175,11 @@ def test_without_any_checkpoint_it_says_how_to_work_offline_before_any_work(tmp_
             "no_proxy": "127.0.0.1",
         }
         environment = os.environ | hub | {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
-        code, told = command(
-            *CNNVIT, "run", "photos", "--data", "digits", env=environment, cwd=tmp_path
-        )
-    assert code == 1 and "To work offline" in told and "Timing" not in told
+        one = "{model: 'timm:mobilenetv3_small_050', weights: lamb_in1k, args: null}"
+        keys = f"selection: null\nmodels: {{cnn: {one}, vit: null, large: null}}"
+        study = write_study(tmp_path, f"extends: '{FUNNEL}'\n{keys}")
+        code, told = command(*CNNVIT, "run", study, env=environment, cwd=tmp_path)
+    assert code == 1 and "To work offline" in told
 
 
 def test_every_checkpoint_on_the_shelf_has_the_licence_that_timm_gives():

@@ -5,6 +5,8 @@ import json
 import re
 import shutil
 import tempfile
+from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from shlex import quote
@@ -12,10 +14,14 @@ from shlex import quote
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.evidence import Evidence, Record
 from cnnvit.analysis.findings import Findings
+from cnnvit.api.reuse import adopt
+from cnnvit.api.studies import fetch_images
 from cnnvit.data.pixels import READING
 from cnnvit.deploy import script
 from cnnvit.errors import Refusal, counted, nearest, writing
-from cnnvit.evaluation.review import adopt, check
+from cnnvit.evaluation.review import check
+from cnnvit.records.formats import ExportRecord
+from cnnvit.records.resolved import source_of
 from cnnvit.records.run import WEIGHTS
 from cnnvit.records.store import Store
 from cnnvit.records.verify import without_weights
@@ -23,7 +29,8 @@ from cnnvit.report.card import model_card
 from cnnvit.report.verdict import recommendation
 from cnnvit.study.datasets import NAMES
 from cnnvit.study.identity import Job
-from cnnvit.study.schema import Study
+from cnnvit.study.schema import FROZEN, Selection, Study
+from cnnvit.study.stages import all_stages
 
 CARD = "README.md"
 
@@ -39,30 +46,55 @@ def export_one(
 ) -> list[str]:
     """By default the selected model, in the selected runtime, with its best validation seed."""
     _check(out)
-    adopted = adopt(store, store.possible_jobs(study))
+    told = adopt(store, store.possible_jobs(study))
+    whole = study
+    study = _trained_part(study, store, arch) if arch else study
     evidence, *others = _on(collect(study, store), dataset)
     if others:
         names = ", ".join(each.dataset.name for each in (evidence, *others))
         raise Refusal(f"{study.name} has several data sets. Add --dataset with one of: {names}.")
-    runtime = "int8" if int8 or study.selection.runtime == "int8" else "onnx"
+    if study is not whole:
+        told.append(f"{study.name} has not ended, so {arch} is not compared with other models.")
     chosen, verdict = recommendation(Findings(evidence))
-    if not (arch := arch or chosen):
+    arch = arch or chosen
+    if not arch:
         raise Refusal("\n".join([*verdict, "To export one all the same, name it with --arch."]))
-    if arch not in evidence.archs and evidence.screening and study.on_shelf(arch) in study.shelf:
-        why = evidence.screening.models[study.on_shelf(arch)].dropped or "others did better"
-        raise Refusal(f"{arch} is no finalist ({why}). These are: {', '.join(evidence.archs)}.")
-    if arch not in evidence.archs:
-        raise Refusal(f"The study has no model {arch!r}. {nearest(arch, evidence.archs)}")
+    runtime = "int8" if int8 or study.selection.runtime == "int8" else "onnx"
     job = _best_seed(evidence, arch, seed)
     study = _make_files(study, store, [job], (runtime,))
     (evidence,) = _on(collect(study, store), job.dataset.name)
-    (record,) = (run for run in evidence.records[job.arch] if run.job.seed == job.seed)
-    if failure := record.exports[runtime].failure:
+    (record,) = (run for run in evidence.records[arch] if run.job.seed == job.seed)
+    failure = _export_of(store, record, runtime).failure
+    if failure:
         raise Refusal(f"{job.title} has no {runtime} file: {failure}.")
     _write(out, store, {"": (evidence, record, runtime)})
-    other = ", which is not the study's choice" * (arch != chosen)
-    done = f"Exported {job.title} ({runtime}){other}. Try: cnnvit predict {quote(str(out))} IMAGE"
-    return [*adopted, *verdict, done]
+    done = f"Exported {job.title} ({runtime}), trained on {source_of(job.dataset)}."
+    if arch != chosen:
+        done += " It is not the study's choice."
+    return [*told, *verdict, f"{done} Try: cnnvit predict {quote(str(out))} IMAGE"]
+
+
+def _trained_part(study: Study, store: Store, arch: str) -> Study:
+    """The study, if it can be reported. If not, this model alone, with the runs that it has."""
+    if arch not in study.models:
+        for candidate in study.candidates:
+            if candidate.arch == arch.removesuffix(FROZEN):
+                why = candidate.reason or "others did better"
+                finalists = ", ".join(study.models)
+                raise Refusal(f"{arch} is no finalist ({why}). These are: {finalists}.")
+        raise Refusal(f"The study has no model {arch!r}. {nearest(arch, study.models)}")
+    stages = all_stages(study)
+    runs = [(job, store.find(job)) for job in store.jobs(study)]
+    if all(run.is_complete and all(map(run.has_stage, stages)) for _, run in runs):
+        return study
+    lacking = {job.seed for job, run in runs if job.arch == arch and not run.is_complete}
+    seeds = tuple(seed for seed in study.seeds if seed not in lacking)
+    if not seeds or (study.search and seeds[0] != study.seeds[0]):
+        return study
+    least = {"sweep": (), "corruptions": False, "official_corruptions": None}
+    evaluation = study.evaluation.model_copy(update=least | {"adaptation_images": 0})
+    changes = {"models": {arch: study.models[arch]}, "seeds": seeds, "evaluation": evaluation}
+    return study.model_copy(update=changes | {"selection": Selection(), "budget": None})
 
 
 def export_all(study: Study, store: Store, out: Path, dataset: str | None) -> list[str]:
@@ -76,7 +108,8 @@ def export_all(study: Study, store: Store, out: Path, dataset: str | None) -> li
     folders: dict[str, tuple[Evidence, Record, str]] = {}
     for evidence in _on(collect(study, store), dataset):
         for record, runtime in ((run, r) for run in evidence.all_records for r in runtimes):
-            if failure := record.exports[runtime].failure:
+            failure = _export_of(store, record, runtime).failure
+            if failure:
                 told.append(f"{record.job.title} has no {runtime} file: {failure}.")
             else:
                 folders[f"{record.job.spec.folder_name}-{runtime}"] = evidence, record, runtime
@@ -102,41 +135,55 @@ def _on(every: list[Evidence], dataset: str | None) -> list[Evidence]:
 def _best_seed(evidence: Evidence, arch: str, seed: int | None) -> Job:
     if seed not in (None, *evidence.study.seeds):
         raise Refusal(f"The study has no seed {seed}. It has {list(evidence.study.seeds)}.")
-    return (
-        evidence.best_run(arch).job if seed is None else evidence.best_run(arch).job.with_seed(seed)
-    )
+    best = evidence.best_run(arch).job
+    return best if seed is None else best.with_seed(seed)
 
 
 def _make_files(study: Study, store: Store, jobs: list[Job], runtimes: tuple[str, ...]) -> Study:
     """Returns the study with these runtimes among its exports."""
     exports = tuple(dict.fromkeys((*study.evaluation.exports, *runtimes)))
-    study = study.model_copy(
-        update={"evaluation": study.evaluation.model_copy(update={"exports": exports})}
-    )
+    evaluation = study.evaluation.model_copy(update={"exports": exports})
+    study = study.model_copy(update={"evaluation": evaluation})
     check([(job, store.find(job)) for job in jobs])
-    for job in (j for j in store.jobs(study) if j.spec in [wanted.spec for wanted in jobs]):
-        if not (store.find(job) / WEIGHTS).exists():
-            raise Refusal(without_weights(store.find(job)))
-        if not all(store.find(job).is_exported(study, runtime) for runtime in runtimes):
-            from cnnvit.deploy.exports import export_runs  # ONNX takes seconds to import
+    wanted = [job.spec for job in jobs]
+    for job in store.jobs(study):
+        run = store.find(job)
+        if job.spec not in wanted or all(run.is_exported(study, each) for each in runtimes):
+            continue
+        if not (run / WEIGHTS).exists():
+            raise Refusal(without_weights(run))
+        from cnnvit.deploy.exports import export_runs  # ONNX takes seconds to import
 
-            list(export_runs([(job, store.writable(job))]))
-        if not all(store.find(job).is_exported(study, runtime) for runtime in runtimes):
-            raise Refusal(
-                f"Exporting {job.title} needs the images of {job.dataset.name}, which are not in "
-                "the cache. `cnnvit run` the study with --data PATH first."
-            )
+        if job.dataset.path:
+            with suppress(Refusal):  # an fp32 file can be made without them
+                fetch_images(job.dataset, study)
+        list(export_runs([(job, store.writable(job))]))
     return study
+
+
+def _export_of(store: Store, record: Record, runtime: str) -> ExportRecord:
+    run = store.find(record.job)
+    export = run.export(runtime)
+    if not export or run.lacks_file(runtime):
+        raise Refusal(
+            f"An {runtime} file of {record.job.title} needs the images that it was trained on, and "
+            "those are not here. `cnnvit run` the study with their --data first."
+        )
+    return export
 
 
 def _write(out: Path, store: Store, folders: dict[str, tuple[Evidence, Record, str]]) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     with writing(out), tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch:
         for name, (evidence, record, runtime) in folders.items():
-            (folder := Path(scratch, name)).mkdir(exist_ok=True)
+            export = _export_of(store, record, runtime)
+            record = replace(record, exports=record.exports | {runtime: export})
+            about = _about(evidence, record, runtime)
+            folder = Path(scratch, name)
+            folder.mkdir(exist_ok=True)
             shutil.copyfile(store.find(record.job).export_file(runtime), folder / script.MODEL)
             (folder / script.SCRIPT).write_bytes(standalone_script())
-            (folder / script.ABOUT).write_bytes(_about(evidence, record, runtime).encode())
+            (folder / script.ABOUT).write_bytes(about.encode())
             (folder / CARD).write_bytes(model_card(evidence, record, runtime).encode())
         Path(scratch, script.SCRIPT).write_bytes(standalone_script())
         out.mkdir(exist_ok=True)
@@ -172,7 +219,8 @@ def _about(evidence: Evidence, record: Record, runtime: str) -> str:
         "runtime": runtime,
         "sha256": export.checksum,
         "preprocessing": steps,
-        "temperature": record.temperatures[runtime],
+        # An fp32 file that could not be scored gives the logits that PyTorch does.
+        "temperature": record.temperatures.get(runtime, record.temperatures["base"]),
         "log_prior": done.log_prior or 0,
         "timing": evidence.study.evaluation.timing.model_dump(),
         "classes": evidence.data.classes,
