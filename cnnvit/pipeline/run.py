@@ -11,7 +11,7 @@ from cnnvit.analysis.screening import is_close
 from cnnvit.errors import Refusal, calmly
 from cnnvit.lock import locked
 from cnnvit.pipeline import steps
-from cnnvit.pipeline.execute import TORCH, Kernels
+from cnnvit.pipeline.execute import TORCH, Kernels, shipped
 from cnnvit.pipeline.forecast import forecast
 from cnnvit.pipeline.plan import Plan, resolve
 from cnnvit.pipeline.publish import check_publishable, write_report
@@ -78,6 +78,9 @@ def make_plan(
     """Relative paths start at the project. A plan's are absolute, as other processes read them."""
     if out and publish:
         raise Refusal("publish writes the report to reports/STUDY/, so leave out `out`.")
+    for notebook in study.notebooks:
+        if not (Path(notebook).is_file() or shipped(notebook).is_file()):
+            raise Refusal(f"{study.path}: notebooks: there is no notebook {notebook}.")
     store = Store(places.runs(runs))
     sources = [str(each if each in NAMES else places.in_project(each)) for each in data]
     sources = sources or list(map(source_of, study.datasets))

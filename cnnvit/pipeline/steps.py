@@ -27,6 +27,11 @@ from cnnvit.study.identity import Job
 VIEW_SECONDS = 2
 
 
+def _notebook(plan: Plan, step: str) -> Path:
+    own = [path for path in map(Path, plan.study.notebooks) if path.name == f"{step}.ipynb"]
+    return own[0] if own else shipped(step)
+
+
 def _parameters(plan: Plan) -> dict[str, Any]:
     file = save_resolved(plan.study, plan.store)
     return {"study": str(file), "runs": str(plan.store.folder)}
@@ -34,7 +39,7 @@ def _parameters(plan: Plan) -> dict[str, Any]:
 
 def _execute(plan: Plan, name: str, kernels: Kernels) -> Future[None]:
     output = plan.store.study_folder(plan.study) / f"{name}.ipynb"
-    return kernels.main.execute(shipped(name), output, _parameters(plan), allowed_threads())
+    return kernels.main.execute(_notebook(plan, name), output, _parameters(plan), allowed_threads())
 
 
 def _open(plan: Plan, dataset: DataName) -> Dataset:
@@ -138,7 +143,7 @@ def _start_training(
     if job.trial:
         parameters["trial"] = job.trial
     output = plan.store.own(job) / NOTEBOOK
-    return kernel.execute(shipped("train"), output, parameters, slot.threads)
+    return kernel.execute(_notebook(plan, "train"), output, parameters, slot.threads)
 
 
 def evaluate(plan: Plan, kernels: Kernels) -> None:

@@ -39,6 +39,7 @@ from cnnvit.study.values import (
 
 EXPORTS: Final = ("onnx", "int8")  # the runtimes with a file, and so an accuracy, of their own
 FROZEN = "-frozen"  # ends the name of a finalist that is not fine-tuned
+STEPS = ("screen", "budget", "train", "evaluate", "export", "latency")  # each has a notebook
 MOST_TRIALS = 64
 PAIR_KEYS = {"mean", "std"}
 FEATURE_KEYS = {*PAIR_KEYS, "image_size", "validation_fraction", "split_seed"}
@@ -305,6 +306,11 @@ class StudyFile(Reading):
         for arch, entry in self.models.items():
             found.setdefault(entry.tier, []).append(arch)
         return found
+
+    @property
+    def report_notebooks(self) -> tuple[str, ...]:
+        """Those that it names for its page. One that is named like a step replaces that step."""
+        return tuple(each for each in self.notebooks if Path(each).stem not in STEPS)
 
     @property
     def labels(self) -> dict[str, str]:
