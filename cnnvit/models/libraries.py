@@ -91,11 +91,11 @@ def published_weights(library: str, name: str, tag: str, size: int) -> dict[str,
 def _pretrained_timm(name: str, tag: str, size: int) -> nn.Module:
     from cnnvit.models.hub import fetch  # the Hub's client is slow to import
 
-    repository = _library("timm", name).get_pretrained_cfg(f"{name}.{tag}").hf_hub_id
+    settings = _library("timm", name).get_pretrained_cfg(f"{name}.{tag}")
     source = {}
-    if repository:
+    if settings.hf_hub_id and not settings.file:
         # Left to itself, timm asks the Hub even for a file that is in the cache. Its custom
         # loaders are for the authors' own formats, and the Hub holds plain tensors.
-        source = {"file": str(fetch(repository)), "custom_load": False}
+        source = {"file": str(fetch(settings.hf_hub_id)), "custom_load": False}
     make = library_maker("timm", name, size, pretrained=True)
     return make(pretrained=True, pretrained_cfg=tag, pretrained_cfg_overlay=source)
