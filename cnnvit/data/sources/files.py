@@ -100,6 +100,8 @@ def _unpacked(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
                 content.write(piece)
                 if content.tell() > member.file_size:
                     raise zipfile.BadZipFile("it is larger than its header says")
+        if zlib.crc32(content.getvalue()) != member.CRC:
+            raise zipfile.BadZipFile("it has the wrong checksum")
     except DAMAGED as error:
         raise Refusal(f"{member.filename} is damaged ({error}). Fetch the zip again.") from None
     content.seek(0)
@@ -113,5 +115,5 @@ def _stream(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
     packed = copy.copy(member)
     packed.compress_type = zipfile.ZIP_STORED
     packed.file_size = member.compress_size
-    del packed.CRC  # bzip2 has its own
+    del packed.CRC  # which is that of the unpacked bytes
     return bz2.BZ2File(archive.open(packed))

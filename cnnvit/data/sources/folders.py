@@ -4,6 +4,7 @@ import re
 
 import pandas as pd
 
+from cnnvit.data.pixels import SUFFIXES
 from cnnvit.data.sources.columns import same_classes
 from cnnvit.data.sources.files import Files, Key, as_text
 from cnnvit.data.sources.names import (
@@ -13,9 +14,10 @@ from cnnvit.data.sources.names import (
     means_unlabelled,
     spelling,
     split_of,
+    stem,
     words,
 )
-from cnnvit.data.sources.source import FOLDER, SUBFOLDER, UNSPLIT, Notes
+from cnnvit.data.sources.source import FOLDER, SUBFOLDER, UNSPLIT, Notes, Opener
 from cnnvit.errors import Refusal
 from cnnvit.study.schema import Reading
 
@@ -164,15 +166,17 @@ def _like_subjects(names: set[str], rivals: int) -> int:
     return PERHAPS if is_numbered and len(names) >= rivals else NOT
 
 
-def question_batches(rows: pd.DataFrame, unread: list[Key], notes: Notes) -> None:
+def question_batches(rows: pd.DataFrame, unread: list[Key], files: Files, notes: Notes) -> None:
     """Stops at class folders that look like batches. `unread` are files that may hold labels."""
     classes = set(rows["label"]) - {""}
     said = set(words(min(classes)))
     is_numbered = is_series(classes) and not (said & CLASS_WORDS or min(classes).isdigit())
-    spreadsheets = [key for key in unread if key[-1].lower().endswith(OTHER_SPREADSHEETS)]
-    if spreadsheets or (unread and is_numbered):
+    suspects = [key for key in unread if key[-1].lower().endswith(OTHER_SPREADSHEETS)]
+    if is_numbered:
+        suspects += [key for key in unread if _may_name_images(files[key], rows["key"])]
+    if suspects:
         remedy = (
-            f"No labels could be read from {'/'.join((spreadsheets or unread)[0])}. If it holds "
+            f"No labels could be read from {'/'.join(suspects[0])}. If it holds "
             "them, save it as CSV or .xlsx, with a column of the images' file names."
         )
     elif is_numbered and said & BATCH_WORDS:
@@ -185,18 +189,28 @@ def question_batches(rows: pd.DataFrame, unread: list[Key], notes: Notes) -> Non
     )
 
 
+def _may_name_images(opener: Opener, images: pd.Series) -> bool:
+    """Unlike a list of what the classes' codes mean. A binary file may hold anything."""
+    with opener() as file:
+        start = file.read(2**20).lower()
+    stems = [stem(key[-1]).lower() for key in images[:100]]
+    signs = ["\0", *SUFFIXES, *(name for name in stems if not name.isdigit())]
+    return any(sign.encode() in start for sign in signs)
+
+
 def other_folders(keys: pd.Series, labels: pd.Series) -> list[Key]:
     """The folders of each image without its class's, since a class may be named like a split."""
     levels = pd.DataFrame([key[:-1] for key in keys], index=keys.index).fillna("")
     classes = labels.astype(str)
-    for level in levels:
-        if classes.nunique() > 1 and same_classes(levels[level], classes):
-            classes = levels[level]  # as when a table numbers the classes that the folders name
+    # A table may number the classes that the folders name.
+    of_classes = [level for level in levels if same_classes(levels[level], classes)]
     found = []
-    for key, own_class in zip(keys, classes.map(spelling), strict=True):
-        spelt = [spelling(folder) for folder in key[:-1]]
-        place = spelt.index(own_class) if own_class in spelt else len(spelt)
-        found.append(key[:place] + key[place + 1 : -1])
+    for key, label in zip(keys, classes, strict=True):
+        named_so = [
+            level for level, name in enumerate(key[:-1]) if spelling(name) == spelling(label)
+        ]
+        dropped = of_classes or named_so[-1:]
+        found.append(tuple(name for level, name in enumerate(key[:-1]) if level not in dropped))
     return found
 
 

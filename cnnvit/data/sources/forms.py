@@ -165,7 +165,7 @@ def _labelled(
     if column == FOLDER and by_folder:
         if not reading.label:
             unread = [] if found else find_tables(others, images, MAY_HOLD_LABELS)
-            folders.question_batches(in_folders, unread, notes)
+            folders.question_batches(in_folders, unread, files, notes)
         notes.told.extend(folder_notes.told)
         notes.doubts.extend(folder_notes.doubts)
         notes.stops.extend(folder_notes.stops)

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection
+from functools import lru_cache
 
 import pandas as pd
 
@@ -68,6 +69,7 @@ def _tidied(text: str) -> str:
     return re.sub(r"^(-?)0*(\d+)(\.0+)?$", r"\1\2", text)
 
 
+@lru_cache(2**12)
 def spelling(text: str) -> str:
     """The same for every way to write one name."""
     return _tidied(text).casefold()

@@ -19,6 +19,7 @@ Opener = Callable[[], IO[bytes]]
 Loaders = Iterable[Callable[[], Array]]  # for each image, a call that gives its pixels
 UNSPLIT = "all"
 FOLDER, SUBFOLDER = "folder", "subfolder"  # what `label` and `group` say in place of a column
+NEVER_DEEP = (".jpg", ".jpeg", ".heic", ".webp")
 # Why something is left out.
 LITTER = "hidden or system files"
 NOT_IMAGES = "not images"
@@ -171,6 +172,8 @@ def _depth(image_names: Iterable[str], openers: Iterable[Opener], notes: Notes) 
     """One depth for all deep grey images that declare none: alone, a dark one looks shallow."""
     ranges = {}
     for name, opener in zip(image_names, openers, strict=True):
+        if name.lower().endswith(NEVER_DEEP):
+            continue
         with suppress(*pixels.UNREADABLE), opener() as file:  # decoding names the broken ones
             ranges[name] = pixels.undeclared_range(file)
     found = {name: own for name, own in ranges.items() if own}
