@@ -107,7 +107,7 @@ def _measure(study: Study, arch: str, machine: Machine) -> Cost:
 
     # A batch is timed as the screen will run it.
     images = torch.zeros((BATCH, size, size, 3), dtype=torch.uint8)
-    with accelerated(place(model, machine), machine):
+    with accelerated(place(model, machine, size), machine):
         one_batch = partial(predict, model, images, study.recipe, machine, BATCH)
         pace = min(timeit.repeat(one_batch, number=1, repeat=2)) / BATCH
 

@@ -28,7 +28,7 @@ def crop_and_flip(images: Tensor, views: Tensor, padding: int) -> Tensor:
 
 
 def channel_statistics(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """(2, 3): the mean and the deviation, made once so that no step copies them to the device."""
+    """(2, 3): the mean and the standard deviation. Made once, so that no step uploads them."""
     return torch.tensor([recipe.mean, recipe.std], device=device, dtype=dtype)
 
 

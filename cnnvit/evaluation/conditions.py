@@ -52,8 +52,10 @@ def pieces(split: Split) -> Iterator[Split]:
 def spoiled(images: Array, condition: str, noise_sigma: float) -> Array:
     """The images under one condition, by its name in results.csv."""
     kind, _, level = condition.partition(":")
-    if condition in ("clean", "noise"):
-        return images if condition == "clean" else add_noise(images, noise_sigma)
+    if condition == "clean":
+        return images
+    if condition == "noise":
+        return add_noise(images, noise_sigma)
     if kind == "sigma" and re.fullmatch(r"0|0?\.\d+", level):
         return add_noise(images, float(level))
     if kind in FAMILIES and level in map(str, SEVERITIES):

@@ -2,20 +2,23 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
 import torch
 from safetensors.torch import load
-from torch import nn
+from torch import Tensor, nn
 
 from cnnvit.data.dataset import Dataset, open_dataset
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 from cnnvit.models.budget import build_arch
+from cnnvit.models.restoring import borrowed, isolated
 from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.records.verify import OTHER_SPLIT, Outdated, verify, without_weights
 from cnnvit.study.identity import Job
 from cnnvit.study.recipe import Recipe
+from cnnvit.training.attempt import remember_run
 from cnnvit.training.batch_norm import batch_norms, shuffled_batches
 from cnnvit.training.device import Machine
 from cnnvit.training.fast.layers import accelerated, keep_freed_memory, place
@@ -26,6 +29,7 @@ Loader = Callable[[Job, Run], nn.Module]
 CACHED_PIXELS = 2**16
 
 
+@isolated()
 def load_model(job: Job, run: Run) -> nn.Module:
     """On the CPU, in evaluation mode."""
     if not run.is_complete:
@@ -43,6 +47,16 @@ def load_model(job: Job, run: Run) -> nn.Module:
     if recorded and not same_outputs(model, job.spec.recipe.image_size, recorded):
         raise Outdated({job.title: ["with its weights, today's network gives other logits"]})
     return model.eval()
+
+
+def fitted_model(job: Job, run: Run) -> nn.Module:
+    """As `load_model`, for a user: it knows its classes, its inputs and its training images."""
+    model, dataset = load_model(job, run), None
+    with suppress(Refusal):  # a record opens without its images
+        dataset = open_own_split(job, run)
+    vars(model)["normalisation"] = run.recipe().normalisation
+    remember_run(model, job, run, dataset)
+    return model
 
 
 def open_own_split(job: Job, run: Run) -> Dataset:
@@ -68,26 +82,37 @@ def exact_logits(
 @dataclass(frozen=True)
 class Scorer:
     job: Job
-    recipe: Recipe  # with the mean and deviation that the model was fed
+    recipe: Recipe  # with the mean and standard deviation that the model expects
     model: nn.Module
     machine: Machine
+    statistics: dict[nn.Module, dict[str, Tensor]] | None = None  # in place of BatchNorm's own
 
     def logits(self, images: Array) -> Array:
         batch_size = self.job.study.evaluation.batch_size
-        return exact_logits(self.model, images, self.recipe, self.machine, batch_size)
+        with isolated(), borrowed(self.model) if self.statistics else nullcontext():
+            seed_epoch(self.job.seed, 0)  # for a model that draws in evaluation mode too
+            for norm, values in (self.statistics or {}).items():
+                norm.load_state_dict(values)
+            return exact_logits(self.model, images, self.recipe, self.machine, batch_size)
 
     @property
     def has_batch_norm(self) -> bool:
         return bool(batch_norms(self.model))
 
     def adapted(self, images: Array) -> "Scorer":
-        """A copy whose BatchNorm statistics are those of `images`. No weight or label is used."""
-        model, batches = copy.deepcopy(self.model), shuffled_batches(len(images))
-        fit_statistics(model, torch.from_numpy(images), batches, self.recipe, self.machine)
-        return replace(self, model=model)
+        """A scorer whose BatchNorm statistics are those of `images`. No label is used."""
+        pixels, batches = torch.from_numpy(images), shuffled_batches(len(images))
+        with isolated(), borrowed(self.model):
+            seed_epoch(self.job.seed, 0)
+            fit_statistics(self.model, pixels, batches, self.recipe, self.machine)
+            statistics: dict[nn.Module, dict[str, Tensor]] = {
+                norm: copy.deepcopy(norm.state_dict()) for norm in batch_norms(self.model)
+            }
+        return replace(self, statistics=statistics)
 
 
 def open_scorer(job: Job, run: Run, machine: Machine, load: Loader = load_model) -> Scorer:
     exact = Machine(machine.device, "fp32")
-    model = place(load(job, run), exact)
-    return Scorer(job, run.recipe(), model, exact)
+    # An exported file has no layout to try.
+    size = job.spec.recipe.image_size if load is load_model else None
+    return Scorer(job, run.recipe(), place(load(job, run), exact, size), exact)

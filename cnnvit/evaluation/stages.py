@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -21,6 +20,7 @@ from cnnvit.study.stages import Stage, scaled_variant
 from cnnvit.training.device import Machine
 
 TEMPERATURES = (0.05, 20.0)
+IN_FULL = ("clean", "noise")  # in other stages, only correctness is stored
 
 
 def evaluate(
@@ -32,10 +32,11 @@ def evaluate(
     """For runs of one study on one data set. Yields each stage when all the runs have it."""
     scorers: dict[Run, Scorer] = {}
     for stage in stages:
-        if lacking := {run: job for job, run in runs if not run.has_stage(stage)}:
-            for run in lacking.keys() - scorers.keys():
-                scorers[run] = open_scorer(lacking[run], run, machine, load)
-                dataset = open_own_split(lacking[run], run)  # the same for all of them
+        lacking = {run: job for job, run in runs if not run.has_stage(stage)}
+        for run in lacking.keys() - scorers.keys():
+            scorers[run] = open_scorer(lacking[run], run, machine, load)
+            dataset = open_own_split(lacking[run], run)  # the same for all of them
+        if lacking:
             _evaluate_stage(stage, {run: scorers[run] for run in lacking}, dataset)
         yield stage
 
@@ -66,7 +67,6 @@ def _variants(stage: Stage, scorer: Scorer, adapt_to: dict[str, Array]) -> dict[
 def _evaluate_stage(stage: Stage, scorers: dict[Run, Scorer], dataset: Dataset) -> None:
     adapt_to = adaptation_images(stage, dataset) if stage.kind == "adaptation" else {}
     variants = {run: _variants(stage, scorer, adapt_to) for run, scorer in scorers.items()}
-    in_full = stage.kind in ("clean", "noise")  # elsewhere, correctness is enough
     outputs: dict[Run, dict[Key, list[tuple[Array, Array]]]] = {
         r: defaultdict(list) for r in scorers
     }
@@ -76,28 +76,40 @@ def _evaluate_stage(stage: Stage, scorers: dict[Run, Scorer], dataset: Dataset) 
                 logits = scorer.logits(chunk.images)
                 if not np.isfinite(logits).all():
                     raise Refusal(f"{scorer.job.title} gives NaN on {chunk.condition} images.")
-                kept = logits if in_full else logits.argmax(axis=1)
+                kept = logits if stage.kind in IN_FULL else logits.argmax(axis=1)
                 outputs[run][variant, chunk.split, chunk.condition].append((kept, chunk.labels))
 
-    for run, pieces in outputs.items():
-        whole = {key: [*map(np.concatenate, zip(*v, strict=True))] for key, v in pieces.items()}
-        temperature, prior = None, run.completion().log_prior
-        if stage.kind == "clean":
-            logits, labels = whole[stage.variant, "validation", "clean"]
-            temperature = fit_temperature(logits, labels, prior)
-            for (_, split, condition), (logits, labels) in list(whole.items()):
-                scaled = logits.astype(np.float64) / temperature
-                whole[scaled_variant(stage.variant), split, condition] = [scaled, labels]
-        full = partial(metrics.per_image if stage.variant == "base" else _answers, log_prior=prior)
-        columns = full if in_full else _correctness
-        tables = [
-            pd.DataFrame({"variant": v, "split": s, "condition": c, **columns(*arrays)})
-            for (v, s, c), arrays in whole.items()
-        ]
-        none = pd.DataFrame(columns=KEYS, dtype="string")
-        with locked(run / LOCK, f"Another process is working on {scorers[run].job.title}."):
-            weights = run.completion().checksums[WEIGHTS]
-            run.write_stage(stage, pd.concat(tables or [none]), weights, temperature)
+    for run, scorer in scorers.items():
+        whole = {}
+        for key, parts in outputs[run].items():
+            answers, labels = zip(*parts, strict=True)
+            whole[key] = np.concatenate(answers), np.concatenate(labels)
+        _write_stage(stage, scorer.job, run, whole)
+
+
+def _write_stage(stage: Stage, job: Job, run: Run, outputs: dict[Key, tuple[Array, Array]]) -> None:
+    """`outputs` has logits, or else predictions, with their labels."""
+    temperature, prior = None, run.completion().log_prior
+    if stage.kind == "clean":
+        logits, labels = outputs[stage.variant, "validation", "clean"]
+        temperature = fit_temperature(logits, labels, prior)
+        for (_, split, condition), (logits, labels) in list(outputs.items()):
+            scaled = logits.astype(np.float64) / temperature
+            outputs[scaled_variant(stage.variant), split, condition] = scaled, labels
+
+    tables = []
+    for (variant, split, condition), (answers, labels) in outputs.items():
+        if stage.kind not in IN_FULL:
+            columns = _correctness(answers, labels)
+        elif stage.variant == "base":
+            columns = metrics.per_image(answers, labels, prior)
+        else:
+            columns = _answers(answers, labels, prior)
+        key = {"variant": variant, "split": split, "condition": condition}
+        tables.append(pd.DataFrame({**key, **columns}))
+    table = pd.concat(tables) if tables else pd.DataFrame(columns=KEYS, dtype="string")
+    with locked(run / LOCK, f"Another process is working on {job.title}."):
+        run.write_stage(stage, table, run.completion().checksums[WEIGHTS], temperature)
 
 
 def _answers(logits: Array, labels: Array, log_prior: Sequence[float]) -> dict[str, Array]:

@@ -10,9 +10,7 @@ from cnnvit.models.cost import count_macs, count_params
 from cnnvit.study.schema import Study
 
 
-def build_arch(
-    study: Study, arch: str, classes: int, loaded: bool = True, fair: bool = True
-) -> nn.Module:
+def build_arch(study: Study, arch: str, classes: int, loaded: bool = True) -> nn.Module:
     """Unless `loaded`, a pretrained model is left with random weights, and nothing is fetched."""
     entry, size = study.models[arch], study.recipe.image_size
     try:
@@ -20,7 +18,7 @@ def build_arch(
             raise Refusal(f"leave {key} out of args: it comes from the data and the recipe.")
         if not loaded:
             return build_unloaded(entry.model, classes, size, entry.args, entry.weights)
-        return build_start(entry.model, classes, size, entry.args, entry.weights, fair)
+        return build_start(entry.model, classes, size, entry.args, entry.weights)
     except Refusal as error:
         raise Refusal(f"{study.path}: models.{arch}: {error}") from error
 

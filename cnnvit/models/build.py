@@ -12,9 +12,10 @@ from torch import nn
 
 from cnnvit.errors import Refusal, nearest
 from cnnvit.models.cnn import CNN
+from cnnvit.models.fitted import carry_records
 from cnnvit.models.libraries import LOADING_ARGS, library_maker
 from cnnvit.models.own import import_own
-from cnnvit.models.pretrained import find_head, load_body, read_weights, tame_head, trained_with
+from cnnvit.models.pretrained import find_head, load_body, read_weights, shrink_head, trained_with
 from cnnvit.models.vit import ViT
 from cnnvit.study.arguments import checked
 from cnnvit.study.values import LIBRARIES, Count, is_file, split_tag
@@ -48,7 +49,7 @@ def build_model(
 
     The maker is called with `num_classes` and `args`, and with `image_size` if it names one.
     `weights`, a tag or a file, fill every layer but the head. The module then has their mean and
-    deviation as `normalisation`, which `fit` and `evaluate` feed it.
+    standard deviation as `normalisation`, which `fit` and `evaluate` use.
 
     >>> model = cnnvit.build_model("vit", num_classes=10, depth=2)
     >>> len(model.blocks)
@@ -56,24 +57,28 @@ def build_model(
     """
     name, weights = split_tag(name, str(weights) if weights else None)
     model = build_start(name, num_classes, image_size, args, weights)
-    with suppress(Refusal):  # a file that does not tell is fed the recipe's
-        if weights and (pair := trained_with(name, weights)):
-            model.normalisation = pair  # type: ignore[assignment]
+    carry_records(model)
+    if weights:
+        with suppress(Refusal):  # if a file does not tell, the recipe's are used
+            normalisation = trained_with(name, weights)
+            if normalisation:
+                vars(model)["normalisation"] = normalisation
+    elif name.startswith("timm:"):  # timm describes a checkpoint that was not loaded
+        vars(model)["normalisation"] = None
     return model
 
 
 def build_start(
-    name: str, classes: int, size: int, args: dict[str, Any], weights: str | None, fair: bool = True
+    name: str, classes: int, size: int, args: dict[str, Any], weights: str | None
 ) -> nn.Module:
-    """As training starts from it. Unless `fair`, the head is left as its maker drew it."""
+    """The model as training starts from it."""
     model = build_unloaded(name, classes, size, args, weights)
     if weights or name.partition(":")[0] in LIBRARIES:
         with torch.random.fork_rng(devices=[]):  # so a twin from scratch meets the same draws
             head = find_head(model, build_unloaded(name, classes + 1, size, args, weights))
             if weights:
                 load_body(model, head, read_weights(name, weights, size))
-        if fair:
-            tame_head(model, head)
+        shrink_head(model, head)
     return model
 
 

@@ -1,6 +1,5 @@
 """Parameters and multiply-accumulates of any module, by tracing the operators that it runs."""
 
-import copy
 import re
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode, flop_registry, sdpa_flop_count
 
 from cnnvit.errors import Refusal
+from cnnvit.models.restoring import borrowed
 from cnnvit.study.arguments import checked
 from cnnvit.study.values import Count
 
@@ -52,12 +52,13 @@ def count_macs(model: nn.Module, image_size: Count = 32) -> int:
     >>> cnnvit.count_macs(cnnvit.build_model("cnn", num_classes=100), image_size=32)
     67922688
     """
-    with torch.inference_mode(False):  # inference mode would hand over operators undecomposed
-        traced = copy.deepcopy(model).to("cpu", torch.float32).eval()
-        traced.requires_grad_(False)  # or the counter would hook into a backward pass
+    # Inference mode would hand over operators undecomposed.
+    with borrowed(model), torch.inference_mode(False):
+        model.to("cpu", torch.float32).eval()
+        model.requires_grad_(False)  # or the counter would hook into a backward pass
         counter = FlopCounterMode(display=False, custom_mapping=FORMULAS)
         with torch.no_grad(), _Unfused(), _Guard(), counter:
-            traced(torch.zeros(1, 3, image_size, image_size))
+            model(torch.zeros(1, 3, image_size, image_size, dtype=torch.float32))
     return int(counter.get_total_flops()) // 2
 
 

@@ -18,15 +18,16 @@ from cnnvit.models.libraries import published_pairs, published_weights
 from cnnvit.study.recipe import Normalisation
 from cnnvit.study.values import LIBRARIES, is_file
 
-PAIR_KEY = "normalisation"  # in the metadata of a run's weights
-LARGE_HEAD = 2  # times the deviation of torch's own linear layer
+NORMALISATION_KEY = "normalisation"  # in the metadata of a run's weights
+LARGE_HEAD = 2  # times the standard deviation of torch's own linear layer
 
 
 def _published_as(model: str, weights: str) -> tuple[str, str, str]:
     """The library, the model's name there and the tag."""
     library, _, name = model.partition(":")
     if weights.startswith("timm:"):
-        library, (name, _, weights) = "timm", weights.removeprefix("timm:").partition(".")
+        library = "timm"
+        name, _, weights = weights.removeprefix("timm:").partition(".")
     if library not in LIBRARIES:
         raise Refusal(f"{model} has no tags: weights must be a .safetensors, .pt or .pth file.")
     return library, name, weights
@@ -49,27 +50,28 @@ def published_classes(model: str, weights: str | None) -> int | None:
 
 
 def trained_with(model: str, weights: str) -> Normalisation | None:
-    """The mean and deviation that these weights expect; None if nothing tells."""
+    """The mean and standard deviation that these weights expect; None if nothing tells."""
     if not is_file(weights):
         library, name, tag = _published_as(model, weights)
         return published_pairs(library, name).get(tag)
     path = places.in_project(weights)
     with suppress(SafetensorError, OSError), safe_open(path, "pt") as file:
-        if pair := (file.metadata() or {}).get(PAIR_KEY):
-            return Normalisation.model_validate_json(pair)
-    # An older run has its pair in spec.json, and a download from the Hub in config.json.
+        metadata = file.metadata() or {}
+        if NORMALISATION_KEY in metadata:
+            return Normalisation.model_validate_json(metadata[NORMALISATION_KEY])
+    # An older run has them in spec.json, and a download from the Hub in config.json.
     for beside, key in (("spec.json", "recipe"), ("config.json", "pretrained_cfg")):
         with suppress(OSError, ValueError, KeyError, TypeError):
             keys = json.loads(path.with_name(beside).read_bytes())[key]
             return Normalisation(mean=keys["mean"], std=keys["std"])
     library, _, name = model.partition(":")
-    pairs = set(published_pairs(library, name).values()) if library in LIBRARIES else set()
-    if len(pairs) > 1:
+    published = set(published_pairs(library, name).values()) if library in LIBRARIES else set()
+    if len(published) > 1:
         raise Refusal(
-            f"{path} does not say which mean and deviation it was trained with, and {model}'s "
-            "published weights differ in them. Set recipe.mean and recipe.std."
+            f"{path} does not say which mean and standard deviation it was trained with, and "
+            f"{model}'s published weights differ in them. Set recipe.mean and recipe.std."
         )
-    return next(iter(pairs), None)
+    return next(iter(published), None)
 
 
 def _read_file(path: Path) -> dict[str, Tensor]:
@@ -93,13 +95,14 @@ def find_head(model: nn.Module, wider: nn.Module) -> set[str]:
     return {key for key, value in model.state_dict().items() if value.shape != other[key].shape}
 
 
-def tame_head(model: nn.Module, head: set[str]) -> None:
+def shrink_head(model: nn.Module, head: set[str]) -> None:
     """Some libraries scale a head by its outputs, which suits a thousand classes. With four, its
     first logits are so large that their gradients wreck the layers below."""
     for key, weight in model.state_dict().items():
         if key in head and weight.ndim > 1 and weight.is_floating_point():
             usual = (3 * weight[0].numel()) ** -0.5
-            if (found := weight.std()) > LARGE_HEAD * usual:
+            found = weight.std()
+            if found > LARGE_HEAD * usual:
                 weight.mul_(usual / found)
 
 
@@ -117,7 +120,8 @@ def load_body(model: nn.Module, head: set[str], tensors: dict[str, Tensor]) -> N
         "left over": body.keys() - own.keys(),
         "of another shape": {k for k in body.keys() & own.keys() if body[k].shape != own[k].shape},
     }
-    if told := [f"{len(keys)} {why} ({min(keys)}, ...)" for why, keys in misfits.items() if keys]:
+    told = [f"{len(keys)} {why} ({min(keys)}, ...)" for why, keys in misfits.items() if keys]
+    if told:
         raise Refusal(
             f"The weights do not fit the model. Tensors {'; '.join(told)}. Check that they are "
             "this model's, with these args and this image size."

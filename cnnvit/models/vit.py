@@ -12,7 +12,7 @@ from cnnvit.models.cnn import conv_norm
 
 @torch.no_grad()
 def truncated_normal_(weight: Tensor, std: float = 0.02) -> None:
-    """Normal, cut at two deviations. By the inverse CDF, so that every torch draws the same."""
+    """Normal, cut at two standard deviations. By the inverse CDF, so every torch draws alike."""
     edge = math.erf(2 / math.sqrt(2))
     weight.uniform_(-edge, edge).erfinv_().mul_(std * math.sqrt(2))
 

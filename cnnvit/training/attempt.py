@@ -1,6 +1,5 @@
 """One attempt at a run: resumes it, drives the loop, and keeps the run's folder up to date."""
 
-import copy
 import time
 from collections.abc import Callable, Generator
 from contextlib import suppress
@@ -9,6 +8,7 @@ from dataclasses import replace
 import pandas as pd
 import torch
 from safetensors.torch import save
+from torch import nn
 
 from cnnvit.data.dataset import Dataset, open_dataset
 from cnnvit.data.pixels import READING
@@ -17,13 +17,16 @@ from cnnvit.lock import locked
 from cnnvit.metrics import is_uneven, log_prior
 from cnnvit.models.budget import build_arch
 from cnnvit.models.cost import count_macs, count_params
-from cnnvit.models.pretrained import PAIR_KEY, read_weights, weights_digest
+from cnnvit.models.fitted import TrainingRecord
+from cnnvit.models.pretrained import NORMALISATION_KEY, read_weights, weights_digest
+from cnnvit.models.restoring import isolated
 from cnnvit.records import provenance, run as files
 from cnnvit.records.files import write_atomic, write_sealed
 from cnnvit.records.formats import Attempt, Attempts, Code, Completion, DataRecord, Progress
-from cnnvit.records.provenance import is_trusted
+from cnnvit.records.provenance import disagreements, is_trusted
 from cnnvit.records.run import Run
 from cnnvit.records.verify import OTHER_SPLIT, Outdated, verify
+from cnnvit.study.datasets import NAMES, PUBLISHED
 from cnnvit.study.identity import Job
 from cnnvit.training.checkpoint import load_checkpoint, restore, save_checkpoint
 from cnnvit.training.device import Machine
@@ -40,7 +43,8 @@ from cnnvit.training.loop import (
     start,
     validated,
 )
-from cnnvit.training.probes import changes, describe_job, fed_recipe, outputs
+from cnnvit.training.probes import describe_job, fed_recipe, outputs
+from cnnvit.training.remembering import image_keys, remember
 
 PROGRESS_SECONDS = 2.0
 
@@ -49,63 +53,45 @@ def train_run(
     job: Job, run: Run, machine: Machine, on_epoch: Callable[[pd.DataFrame], object] | None = None
 ) -> Generator[Progress, None, None]:
     """Trains what is left of the run, yielding its progress every few seconds and every epoch."""
-    with locked(run / files.LOCK, f"Another process is working on {job.title}."):
+    with locked(run / files.LOCK, f"Another process is working on {job.title}."), isolated():
         if run.is_complete:
             verify(run, job.spec)
             return
-        keep_freed_memory()
         machine = replace(machine, known_layers=not job.spec.source)
-        recipe, dataset = fed_recipe(job), open_dataset(job.dataset, job.spec.recipe)
-        count = len(dataset.splits["train"])
+        machine.reset_peak_memory()
+        keep_freed_memory()
+        recipe = fed_recipe(job)
+        dataset = open_dataset(job.dataset, job.spec.recipe)
+        count = len(dataset["train"])
         prior = log_prior(dataset["train"].labels, job.dataset.classes)
         terms = {"split": dataset.split_digest, "balanced": bool(prior)}
         code = describe_job(job, count).model_copy(update=terms)
+
         seed_epoch(job.seed, 0)
         model = build_arch(job.study, job.arch, job.dataset.classes)
         refits = needs_refit(model, recipe, count, bool(job.spec.weights))
         state = start(model, recipe, machine, refits, log_prior=prior)
         if (run / files.CHECKPOINT).exists():
-            saved = load_checkpoint(run / files.CHECKPOINT, job.spec.id)
-            then = Code(**saved["code"])
-            if why := other_terms(dataset, then):
-                raise Outdated({job.title: why})
-            if not is_trusted(then, job.spec) and (why := changes(job, count, then, code)):
-                raise Outdated({job.title: why})
-            restore(state, saved)
-
-        earlier = run.attempts()
-        numbers = [*(a.number for a in earlier), *(row["attempt"] for row in state.history)]
-        attempt = Attempt(
-            number=1 + int(max(numbers, default=0)),
-            started=provenance.now(),
-            commit=provenance.commit(),
-            versions=provenance.versions(),
-            hardware=machine.hardware,
-            precision=machine.precision,
-            compiled=machine.compiled,
-            threads=torch.get_num_threads(),
-            code=code,
-            pretrained=None if state.history else _pretrained_digest(job),
-        )
-        write_sealed(run / files.SPEC, job.spec)
-        write_sealed(run / files.ATTEMPTS, Attempts(attempts=(*earlier, attempt)))
-
+            _resume(job, run, state, dataset, code)
+        attempt = _record_attempt(job, run, state, machine, code)
         if job.spec.head and not state.history:
-            _fit_head(job, dataset, state, machine, attempt.number)
-        train, validation = (examples(dataset.splits[s]) for s in ("train", "validation"))
-        per_epoch = len(batch_sizes(len(train[1]), recipe.batch_size))
-        steps, first = per_epoch * recipe.epochs, per_epoch * len(state.history)
+            _fit_head(job, dataset, state, machine, attempt)
+
+        train, validation = examples(dataset["train"]), examples(dataset["validation"])
+        per_epoch = len(batch_sizes(count, recipe.batch_size))
+        steps = per_epoch * recipe.epochs
+        first = per_epoch * len(state.history)
         started = reported = time.monotonic()
         is_set_up = False
         for step, epoch_ended in fit(state, recipe, job.seed, train, validation, machine):
             if not (is_set_up or epoch_ended):  # the first step may include minutes of compiling
-                is_set_up, first, started = True, step, time.monotonic()
-                reported = started
+                is_set_up, first = True, step
+                started = reported = time.monotonic()
                 continue
             if epoch_ended:
                 peaks = [row["peak_memory_mib"] for row in state.history[:-1]]
                 peak = max([round(machine.peak_memory_mib(), 1), *peaks])
-                state.history[-1] |= {"peak_memory_mib": peak, "attempt": attempt.number}
+                state.history[-1] |= {"peak_memory_mib": peak, "attempt": attempt}
                 save_checkpoint(run / files.CHECKPOINT, state, job.spec.id, code)
                 _write_history(run, state)
                 if on_epoch:
@@ -118,35 +104,87 @@ def train_run(
                     write_sealed(run / files.PROGRESS, progress)
                 yield progress
         _complete(job, run, state, dataset, per_epoch * len(state.history))
+        remember_run(model, job, run, dataset)
+
+
+def _resume(job: Job, run: Run, state: State, dataset: Dataset, today: Code) -> None:
+    saved = load_checkpoint(run / files.CHECKPOINT, job.spec.id)
+    then = Code(**saved["code"])
+    reasons = other_terms(dataset, then)
+    if not reasons and not is_trusted(then, job.spec):
+        reasons = disagreements(then, today, same_model=True)
+    if reasons:
+        raise Outdated({job.title: reasons})
+    restore(state, saved)
+
+
+def _record_attempt(job: Job, run: Run, state: State, machine: Machine, code: Code) -> int:
+    """Returns its number."""
+    earlier = run.attempts()
+    numbers = [attempt.number for attempt in earlier] + [row["attempt"] for row in state.history]
+    attempt = Attempt(
+        number=1 + int(max(numbers, default=0)),
+        started=provenance.now(),
+        commit=provenance.commit(),
+        versions=provenance.versions(),
+        hardware=machine.hardware,
+        precision=machine.precision,
+        compiled=machine.compiled,
+        threads=torch.get_num_threads(),
+        code=code,
+        pretrained=None if state.history else _pretrained_digest(job),
+    )
+    write_sealed(run / files.SPEC, job.spec)
+    write_sealed(run / files.ATTEMPTS, Attempts(attempts=(*earlier, attempt)))
+    return attempt.number
 
 
 def _fit_head(job: Job, dataset: Dataset, state: State, machine: Machine, attempt: int) -> None:
     """For a frozen model this is its one epoch, which leaves the loop nothing to do."""
     frozen = Frozen(job, dataset, state.model, machine)
-    (taught, _), (scores, merits) = (
-        validated(state, logits, torch.from_numpy(split.labels), job.spec.recipe)
-        for logits, split in zip(frozen.fit(), frozen.splits, strict=True)
-    )
-    if job.spec.head == "frozen":
-        seconds = frozen.seconds * len(dataset["train"]) / len(frozen.order)
-        row = {"epoch": 1, "train_loss": taught["val_loss"], **scores, "lr": 0}
-        spent = {"peak_memory_mib": round(machine.peak_memory_mib(), 1), "attempt": attempt}
-        end_epoch(state, row | {"train_seconds": seconds} | merits | spent)
+    train_logits, validation_logits = frozen.fit()
+    if job.spec.head != "frozen":
+        return
+    train_labels, validation_labels = (torch.from_numpy(split.labels) for split in frozen.splits)
+    on_train, _ = validated(state, train_logits, train_labels, job.spec.recipe)
+    scores, merits = validated(state, validation_logits, validation_labels, job.spec.recipe)
+    seconds = frozen.seconds * len(dataset["train"]) / len(frozen.order)
+    row = {"epoch": 1, "train_loss": on_train["val_loss"], **scores, "lr": 0}
+    spent = {"peak_memory_mib": round(machine.peak_memory_mib(), 1), "attempt": attempt}
+    end_epoch(state, row | {"train_seconds": seconds} | merits | spent)
 
 
 def other_terms(dataset: Dataset, code: Code, split_digest: str | None = None) -> list[str]:
-    """How the data would be used otherwise today. No probe shows that.
-
-    Code before 0.4.0 noted no split, and its splits differ only in the copies that they part.
-    """
+    """How the data would be used otherwise today. No probe shows that."""
     digest = split_digest or code.split
-    if digest != dataset.split_digest if digest else dataset.keeps_copies:
+    if digest:
+        is_same_split = digest == dataset.split_digest
+    else:  # the run noted none, and only the split of a published data set never changes
+        name = dataset.name
+        is_same_split = name is not None and (name.digest in PUBLISHED or name.name in NAMES)
+    if not is_same_split:
         return [OTHER_SPLIT]
-    if not code.balanced and is_uneven(dataset["train"].labels):
-        return ["its loss did not make up for uneven classes, so it may overlook the small ones"]
-    if not code.split and is_uneven(dataset["validation"].labels):
-        return ["its epoch was picked by plain top-1, which overlooks the small classes"]
+
+    # A run that noted no split also chose its epoch without regard to the classes' sizes.
+    other_choice = not code.split and is_uneven(dataset["validation"].labels)
+    if other_choice or code.balanced != is_uneven(dataset["train"].labels):
+        return ["it made up for uneven classes otherwise than today's code does"]
     return []
+
+
+def remember_run(model: nn.Module, job: Job, run: Run, dataset: Dataset | None) -> None:
+    """Gives a finished run's model the record that `fit` gives, so that `evaluate` can use it."""
+    done = run.completion()
+    record = TrainingRecord(
+        classes=job.dataset.class_names or done.data.classes,
+        image_size=job.spec.recipe.image_size,
+        normalisation=run.recipe().normalisation,
+        log_prior=done.log_prior,
+        data_digest=job.dataset.digest,
+        split_digest=done.data.split_digest,
+        image_keys=image_keys(dataset["train"]).tobytes() if dataset else b"",
+    )
+    remember(model, record)
 
 
 def _pretrained_digest(job: Job) -> str | None:
@@ -160,14 +198,16 @@ def _write_history(run: Run, state: State) -> str:
 
 
 def _complete(job: Job, run: Run, state: State, dataset: Dataset, steps: int) -> None:
-    pair, kept = fed_recipe(job).normalisation, copy.deepcopy(state.model).cpu()
-    kept.load_state_dict(state.best)
-    weights = save(state.best, {PAIR_KEY: pair.model_dump_json()})  # for whoever starts from them
+    normalisation = fed_recipe(job).normalisation
+    model = state.model.cpu()
+    model.load_state_dict(state.best)
+    weights = save(state.best, {NORMALISATION_KEY: normalisation.model_dump_json()})
     checksums = {
         files.SPEC: write_sealed(run / files.SPEC, job.spec),
         files.HISTORY: _write_history(run, state),
         files.WEIGHTS: write_atomic(run / files.WEIGHTS, weights),
     }
+    groups = {name: dataset[name].groups for name in ("validation", "test")}
     data = DataRecord(
         name=job.dataset.name,
         classes=job.dataset.class_names or tuple(dataset.classes),
@@ -178,11 +218,7 @@ def _complete(job: Job, run: Run, state: State, dataset: Dataset, steps: int) ->
         reading=READING,
         depth=job.dataset.depth,
         test_with_relative=dataset.test_with_relative,
-        owners={
-            name: tuple(groups.tolist())
-            for name in ("validation", "test")
-            if (groups := dataset[name].groups) is not None
-        },
+        owners={name: tuple(each.tolist()) for name, each in groups.items() if each is not None},
     )
     attempts = run.attempts()
     completion = Completion(
@@ -191,12 +227,12 @@ def _complete(job: Job, run: Run, state: State, dataset: Dataset, steps: int) ->
         checksums=checksums,
         best_epoch=state.best_epoch,
         steps=steps,
-        params=count_params(state.model),
-        macs=count_macs(state.model, job.spec.recipe.image_size),
+        params=count_params(model),
+        macs=count_macs(model, job.spec.recipe.image_size),
         data=data,
         attempts=attempts,
-        normalisation=pair if job.spec.self_normalised else None,
-        outputs=outputs(kept, job.spec.recipe.image_size),
+        normalisation=normalisation if job.spec.self_normalised else None,
+        outputs=outputs(model, job.spec.recipe.image_size),
         log_prior=state.log_prior,
     )
     write_sealed(run / files.COMPLETE, completion)

@@ -35,7 +35,8 @@ def load_checkpoint(path: Path, run_id: str) -> dict[str, Any]:
     restart = "Delete it to train this run from the start."
     try:
         with zipfile.ZipFile(path) as archive:
-            if damaged := archive.testzip():  # torch writes these checksums but never reads them
+            damaged = archive.testzip()  # torch writes these checksums but never reads them
+            if damaged:
                 raise zipfile.BadZipFile(f"bad checksum in {damaged}")
         saved = torch.load(path, map_location="cpu", weights_only=True)
     except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, OSError, ValueError) as error:

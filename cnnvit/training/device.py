@@ -1,12 +1,16 @@
 """Chooses the device and precision by what the machine has."""
 
-import json
+import ctypes
+import gc
 import os
+import platform
 import re
 import shutil
+import sys
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import psutil
@@ -24,7 +28,7 @@ HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 OTHER_BUILD = """install another build:
     pip uninstall -y torch torchvision
     pip install torch torchvision --index-url https://download.pytorch.org/whl/{}"""
-OLD_CUDA, NEW_CUDA = "cu126", "cu130"  # CUDA 13 dropped the cards before capability 7.5
+OLD_CUDA, NEW_CUDA = "cu126", "cu130"  # CUDA 13 dropped the GPUs before capability 7.5
 
 
 @dataclass(frozen=True)
@@ -62,15 +66,29 @@ class Machine:
             torch.accelerator.synchronize(self.device)
 
     def turn(self) -> AbstractContextManager[Any]:
-        """Runs that share a card take turns, so that each one's training seconds are its own."""
-        card = torch.cuda.get_device_properties(self.device).uuid
-        return FileLock(places.cache() / f"card-{card}.lock", poll_interval=0.002)
+        """Runs that share a GPU take turns, so that each one's training seconds are its own."""
+        gpu = torch.cuda.get_device_properties(self.device).uuid
+        return FileLock(places.cache() / f"gpu-{gpu}.lock", poll_interval=0.002)
 
     def peak_memory_mib(self) -> float:
         """On CUDA the tensors' peak; elsewhere the whole process's."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device) / 2**20
-        return own_peak_mib() or psutil.Process().memory_info().peak_wset / 2**20  # on Windows
+        if sys.platform == "win32":
+            return psutil.Process().memory_info().peak_wset / 2**20
+        return own_peak_mib() or 0
+
+    def reset_peak_memory(self) -> None:
+        """Forgets what earlier work in this process needed. Windows and macOS cannot."""
+        if self.device.type == "cuda":
+            gc.collect()
+            torch.cuda.reset_peak_memory_stats(self.device)
+            return
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)  # freed memory would still count
+        if sys.platform == "linux":
+            with suppress(OSError):
+                Path("/proc/self/clear_refs").write_text("5")
 
 
 def repeatable(wanted: bool) -> AbstractContextManager[Any]:
@@ -78,23 +96,24 @@ def repeatable(wanted: bool) -> AbstractContextManager[Any]:
     return torch.backends.cudnn.flags(enabled=True, deterministic=True) if wanted else nullcontext()
 
 
-def _has_kernels(card: int) -> bool:
-    """Machine code serves later cards of its own generation, and PTX serves all later ones."""
-    major, minor = torch.cuda.get_device_capability(card)
+def _has_kernels(gpu: int) -> bool:
+    """Machine code serves later GPUs of its own generation, and PTX serves all later ones."""
+    major, minor = torch.cuda.get_device_capability(gpu)
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
-    return not built or any(  # a build for AMD's cards lists neither
+    return not built or any(  # a build for AMD's GPUs lists neither
         (int(first), int(second)) <= (major, minor) and (kind == "compute" or int(first) == major)
         for kind, first, second in built
     )
 
 
 def devices() -> list[str]:
-    """The best kind of device here, each by name. It says so if a card goes unused."""
+    """The best kind of device here, each by name. It says so if a GPU goes unused."""
     with warnings.catch_warnings(record=True, action="always") as warned:
-        cards = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-        if usable := [f"cuda:{card}" for card in cards if _has_kernels(card)]:
-            return usable
-    if cards:
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+        usable = [f"cuda:{gpu}" for gpu in gpus if _has_kernels(gpu)]
+    if usable:
+        return usable
+    if gpus:
         build = OLD_CUDA if torch.cuda.get_device_capability(0) < (7, 5) else NEW_CUDA
         raise Refusal(
             f"PyTorch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(0)}. "
@@ -119,9 +138,18 @@ def choose_machine(name: str = "auto") -> Machine:
     device = torch.device(name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    # torch counts the host's cores even inside a container that may use only a few.
-    torch.set_num_threads(min(torch.get_num_threads(), provenance.cores()))
+    torch.set_num_threads(_threads())
     return Machine(device, _precision(device), os.environ.get("CNNVIT_COMPILE") == "1")
+
+
+def _threads() -> int:
+    """torch counts the host's cores even inside a container that may use only a few, and it lets
+    MKL_NUM_THREADS overrule OMP_NUM_THREADS."""
+    limits = [torch.get_num_threads(), provenance.cores()]
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdigit() and int(asked) > 0:
+        limits.append(int(asked))
+    return min(limits)
 
 
 def _precision(device: torch.device) -> Precision:
@@ -142,13 +170,3 @@ def cpu_has_bf16() -> bool:
         and torch.cpu._is_avx512_bf16_supported()
         and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     )
-
-
-if __name__ == "__main__":
-    # The pipeline never imports torch, so it asks this way: each device and its memory in GiB.
-    card = torch.cuda.get_device_properties
-    try:
-        memory = {n: card(n).total_memory / 2**30 if "cuda" in n else 0 for n in devices()}
-        print(json.dumps(memory))
-    except Refusal as refusal:
-        print(json.dumps(str(refusal)))

@@ -9,7 +9,7 @@ from torch import Tensor
 from cnnvit.data.dataset import Split
 
 RESIDENT_BYTES = 2**28
-CARD_SHARE = 0.2  # of its free memory
+GPU_SHARE = 0.2  # of its free memory
 UPLOAD = 512  # images at a time
 
 
@@ -21,9 +21,9 @@ class Streamed:
     device: torch.device | str = "cpu"
 
     def to(self, device: torch.device) -> "Images":
-        """A card takes them all if it has room, since reading a batch would make it wait."""
+        """A GPU takes them all if it has room, since reading a batch would make it wait."""
         count, size = len(self.stored), self.stored.size
-        room = CARD_SHARE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+        room = GPU_SHARE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
         if count * 3 * size**2 > room:
             return replace(self, device=device)
         whole = torch.empty((count, size, size, 3), dtype=torch.uint8, device=device)

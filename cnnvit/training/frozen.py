@@ -44,7 +44,8 @@ class Frozen:
 
     def __init__(self, job: Job, dataset: Dataset, model: nn.Module, machine: Machine) -> None:
         self.splits, self.recipe = (dataset["train"], dataset["validation"]), fed_recipe(job)
-        self.model, self.machine, self.classes = place(model, machine), machine, job.dataset.classes
+        self.model = place(model, machine, self.recipe.image_size)
+        self.machine, self.classes = machine, job.dataset.classes
         self.head = head_of(model, self.classes)
         self.labels = np.concatenate([split.labels for split in self.splits])
         self.families = np.concatenate([split.families[split.rows] for split in self.splits])

@@ -5,6 +5,7 @@ The learning rate is a function of the step, and order, augmentation and dropout
 """
 
 import math
+import random
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import nullcontext
@@ -22,10 +23,17 @@ from cnnvit.data.distort import distort, draw_distortions
 from cnnvit.errors import Refusal
 from cnnvit.metrics import balanced_top1, balancing, is_uneven, macro_f1
 from cnnvit.study.recipe import Recipe, best_epoch
-from cnnvit.training.batch_norm import REFIT_IMAGES, lags, refit, shuffled_batches
+from cnnvit.training.batch_norm import (
+    REFIT_IMAGES,
+    frozen_layers,
+    lags,
+    refit,
+    set_training,
+    shuffled_batches,
+)
 from cnnvit.training.device import Machine, repeatable
 from cnnvit.training.examples import Examples, Images
-from cnnvit.training.fast.layers import accelerated, place
+from cnnvit.training.fast.layers import accelerated, laid_out, place
 from cnnvit.training.fast.replay import Batch, Step, replayed
 from cnnvit.training.muon import Muon
 
@@ -48,6 +56,7 @@ class State:
     loss: Loss | None = None  # in place of cross-entropy
     augment: Augment | None = None  # after the recipe's own
     log_prior: tuple[float, ...] = ()  # of uneven classes; the losses see logits with this added
+    frozen: tuple[nn.Module, ...] = ()  # layers that stay in evaluation mode
 
     @property
     def best_epoch(self) -> int:
@@ -55,8 +64,11 @@ class State:
 
 
 def seed_epoch(seed: int, epoch: int) -> None:
-    """Epoch 0 draws the initial weights."""
-    torch.manual_seed(int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0]))
+    """Seeds every generator that a model may draw from. Epoch 0 draws the initial weights."""
+    for_torch, for_numpy, for_python = np.random.SeedSequence([seed, epoch]).generate_state(3)
+    torch.manual_seed(int(for_torch))
+    np.random.seed(for_numpy)  # noqa: NPY002
+    random.seed(int(for_python))
 
 
 def needs_refit(model: nn.Module, recipe: Recipe, train_images: int, pretrained: bool) -> bool:
@@ -74,8 +86,10 @@ def start(
 ) -> State:
     settings: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
     settings["fused"] = machine.device.type != "mps"
-    place(model, machine)
-    if machine.replays:  # a graph reads the rate from the card
+    frozen = frozen_layers(model)
+    model.zero_grad()  # the optimiser would apply a left-over gradient, even to a frozen weight
+    place(model, machine, recipe.image_size)
+    if machine.replays:  # a graph reads the rate from the GPU
         settings |= {"lr": torch.tensor(recipe.lr, device=machine.device), "capturable": True}
     if recipe.optimiser == "muon":
         dtype = torch.bfloat16 if machine.precision == "bf16" else machine.dtype
@@ -84,14 +98,23 @@ def start(
         optimiser = torch.optim.AdamW(model.parameters(), **settings)
     scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
     return State(
-        model, optimiser, scaler, refits=refits, loss=loss, augment=augment, log_prior=log_prior
+        model,
+        optimiser,
+        scaler,
+        refits=refits,
+        loss=loss,
+        augment=augment,
+        log_prior=log_prior,
+        frozen=frozen,
     )
 
 
 def batch_sizes(count: int, batch_size: int) -> list[int]:
     """The last partial batch is kept. A single image would break BatchNorm, so it is merged."""
     sizes = [min(batch_size, count - first) for first in range(0, count, batch_size)]
-    return [*sizes[:-2], sizes[-2] + 1] if len(sizes) > 1 and sizes[-1] == 1 else sizes
+    if len(sizes) > 1 and sizes[-1] == 1:
+        return [*sizes[:-2], sizes[-2] + 1]
+    return sizes
 
 
 def learning_rate(step: int, steps: int, recipe: Recipe) -> float:
@@ -113,7 +136,7 @@ def _updater(state: State, recipe: Recipe, machine: Machine) -> Step:
     def update(images: Tensor, labels: Tensor) -> Tensor:
         forward = compiled if len(images) == recipe.batch_size else model  # one compilation
         with machine.autocast():
-            logits = forward(images)
+            logits = forward(laid_out(images, model))
             # What the classes' frequencies explain is given, so the model need not learn it.
             loss = loss_of(logits + prior if state.log_prior else logits, labels)
         scaler.scale(loss).backward()
@@ -135,29 +158,38 @@ def _batches(
     augment: Augment | None = None,
 ) -> Iterator[Batch]:
     """One epoch's augmented batches. All is drawn at its start, on the CPU."""
-    (images, labels), device = train, machine.device
-    count, statistics = len(labels), channel_statistics(recipe, device, machine.dtype)
-    drawn = [randperm(count), draw_views(count, recipe)]
-    drawn.append(draw_distortions(count, recipe).to(machine.dtype))
+    images, labels = train
+    count = len(labels)
+    statistics = channel_statistics(recipe, machine.device, machine.dtype)
+    order = randperm(count)
+    views = draw_views(count, recipe)
+    distortions = draw_distortions(count, recipe).to(machine.dtype)
+
+    # Batches are augmented in groups. Jitter and a user's augmentation go by the single batch.
     sizes, together = batch_sizes(count, recipe.batch_size), 1
-    if machine.replays and not (recipe.jitter or augment):  # those two go by the batch
+    if machine.replays and not (recipe.jitter or augment):
         together = max(1, PIXELS_TOGETHER // (recipe.batch_size * recipe.image_size**2))
     groups = [sizes[first : first + together] for first in range(0, len(sizes), together)]
-    parts = [each.to(device).split(list(map(sum, groups))) for each in drawn]
-    for step, (own, rows, view, distortion) in enumerate(
-        zip(groups, *parts, strict=True), first_step
-    ):
+    totals = [sum(group) for group in groups]
+    drawn = [each.to(machine.device).split(totals) for each in (order, views, distortions)]
+
+    parts = zip(groups, *drawn, strict=True)
+    for step, (group, rows, view, distortion) in enumerate(parts, first_step):
         x = crop_and_flip(images[rows], view, recipe.crop_padding)
         x = distort(x, distortion, recipe, step)
         if augment:
             x = (x if x.is_floating_point() else x / 255).permute(0, 3, 1, 2)
             x = augment(x).permute(0, 2, 3, 1)
-        yield from zip(normalise(x, statistics).split(own), labels[rows].split(own), strict=True)
+        x = normalise(x, statistics)
+        yield from zip(x.split(group), labels[rows].split(group), strict=True)
 
 
 def _set_rate(optimiser: torch.optim.Optimizer, lr: float) -> None:
     for group in optimiser.param_groups:
-        group["lr"] = group["lr"].fill_(lr) if torch.is_tensor(group["lr"]) else lr
+        if torch.is_tensor(group["lr"]):
+            group["lr"].fill_(lr)
+        else:
+            group["lr"] = lr
 
 
 def validated(
@@ -165,7 +197,8 @@ def validated(
 ) -> tuple[dict[str, float], dict[str, float]]:
     """An epoch's loss and top-1, and what else ranks it. A rare class has few images, so the loss
     settles ties."""
-    true, predicted, merits = labels.numpy(), logits.argmax(1).numpy(), {}
+    true, predicted = labels.numpy(), logits.argmax(1).numpy()
+    merits = {}
     loss = cross_entropy(logits + logits.new_tensor(state.log_prior or 0), labels).item()
     if recipe.tie_break == "macro_f1":
         merits["val_macro_f1"] = macro_f1(true, predicted)
@@ -193,28 +226,32 @@ def fit(
 ) -> Generator[tuple[int, bool], None, None]:
     """Trains the epochs that are left. Yields the steps done, and whether an epoch just ended.
 
-    Replayed steps leave a card no idle time to share, so an epoch of them waits for its turn.
+    Replayed steps leave a GPU no idle time to share, so an epoch of them waits for its turn.
     """
-    model, count = state.model.train(), len(train[1])
+    model, count = state.model, len(train[1])
+    set_training(model, state.frozen)
     train = train[0].to(machine.device), train[1].to(machine.device)
     sizes = batch_sizes(count, recipe.batch_size)
-    steps, step = recipe.epochs * len(sizes), len(state.history) * len(sizes)
-    update, replay = _updater(state, recipe, machine), None
+    steps = recipe.epochs * len(sizes)
+    step = len(state.history) * len(sizes)
+    update = _updater(state, recipe, machine)
+    replay = None
 
     with accelerated(model, machine), repeatable(recipe.deterministic):
         if machine.replays:
-            few = train[0], train[1][: sizes[0] + sizes[-1] * (sizes[-1] != sizes[0])]
-            replay = replayed(
-                update, list(_batches(few, recipe, machine, 0)), model, state.optimiser
-            )
-        while (epoch := len(state.history) + 1) <= recipe.last_epoch(state.best_epoch):
+            few = train[0], train[1][: sum({sizes[0], sizes[-1]})]  # for a batch of each size
+            batches = list(_batches(few, recipe, machine, 0))
+            replay = replayed(update, batches, model, state.optimiser)
+        while len(state.history) < recipe.last_epoch(state.best_epoch):
+            epoch = len(state.history) + 1
             with machine.turn() if replay else nullcontext():
                 started = time.perf_counter()
                 seed_epoch(seed, epoch)
                 loss_sum = torch.zeros((), device=machine.device, dtype=machine.dtype)
-                model.train()
+                set_training(model, state.frozen)
                 for images, labels in _batches(train, recipe, machine, step, state.augment):
-                    _set_rate(state.optimiser, lr := learning_rate(step, steps, recipe))
+                    lr = learning_rate(step, steps, recipe)
+                    _set_rate(state.optimiser, lr)
                     loss_sum += (replay or update)(images, labels) * len(images)
                     step += 1
                     if step % len(sizes):
@@ -223,9 +260,8 @@ def fit(
                 seconds = time.perf_counter() - started
 
             if state.refits:
-                fit_statistics(
-                    model, train[0], shuffled_batches(count, REFIT_IMAGES), recipe, machine
-                )
+                rows = shuffled_batches(count, REFIT_IMAGES)
+                fit_statistics(model, train[0], rows, recipe, machine, state.frozen)
             at_once = recipe.batch_size * (VALIDATION_BATCHES if replay else 1)
             logits = predict(model, validation[0], recipe, machine, at_once)
             scores, merits = validated(state, logits, validation[1], recipe)
@@ -240,12 +276,18 @@ def fit(
 
 
 def fit_statistics(
-    model: nn.Module, images: Images, batches: Iterable[Tensor], recipe: Recipe, machine: Machine
+    model: nn.Module,
+    images: Images,
+    batches: Iterable[Tensor],
+    recipe: Recipe,
+    machine: Machine,
+    frozen: Iterable[nn.Module] = (),
 ) -> None:
     """Gives BatchNorm the statistics of these rows of `images`, as evaluation would see them."""
     statistics = channel_statistics(recipe, machine.device, machine.dtype)
+    inputs = (normalise(images[rows].to(machine.device), statistics) for rows in batches)
     with machine.autocast():
-        refit(model, (normalise(images[rows].to(machine.device), statistics) for rows in batches))
+        refit(model, (laid_out(batch, model) for batch in inputs), frozen)
 
 
 @torch.no_grad()
@@ -255,9 +297,9 @@ def predict(
     """(count, size, size, 3) images, uint8 or 0-1 -> (count, classes) logits on the CPU."""
     model.eval()
     statistics = channel_statistics(recipe, machine.device, machine.dtype)
+    logits = []
     with machine.autocast():
-        logits = [
-            model(normalise(batch.to(machine.device), statistics))
-            for batch in images.split(batch_size)
-        ]
+        for batch in images.split(batch_size):
+            inputs = normalise(batch.to(machine.device), statistics)
+            logits.append(model(laid_out(inputs, model)))
     return torch.cat(logits).to("cpu", machine.dtype)

@@ -71,11 +71,14 @@ def test_batchnorm_adapts_to_training_images_and_changes_no_weight(
     job = trained.jobs(study)[0]
     scorer = open_scorer(job, trained.own(job), cpu())
     before = scorer.model.stem[1].running_mean.clone()
-    adapted = scorer.adapted(images["bn-adapted"]).model
-    x = torch.from_numpy((images["bn-adapted"] - 0.3) / 0.3).permute(0, 3, 1, 2)
-    torch.testing.assert_close(adapted.stem[1].running_mean, adapted.stem[0](x).mean((0, 2, 3)))
+    noisy = images["bn-adapted"]
+    logits = scorer.adapted(noisy).logits(noisy)
     assert torch.equal(scorer.model.stem[1].running_mean, before)
-    assert all(map(torch.equal, adapted.parameters(), scorer.model.parameters()))
+    # On the images themselves, that is training mode, but for the variance's correction.
+    x = torch.from_numpy((noisy - 0.3) / 0.3).permute(0, 3, 1, 2)
+    plain = torch.from_numpy(scorer.logits(noisy))
+    wanted = scorer.model.train()(x)
+    assert (torch.from_numpy(logits) - wanted).abs().max() < 0.01 < (plain - wanted).abs().max()
     assert evidence.has("cnn", "bn-adapted") and not evidence.has("vit", "bn-adapted")
 
 

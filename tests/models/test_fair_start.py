@@ -143,8 +143,7 @@ def test_slow_statistics_fit_the_kept_weights_and_older_runs_are_not_reused(tmp_
             patch.setattr(module, "needs_refit", lambda *_: False)
         runs = [(older, train(older, store, cpu()))]
     assert (load_model(*runs[0])[1].running_mean - expected.mean(0)).abs().max() > 0.5
-    review.check(runs)  # so it can still be exported
-    with pytest.raises(Refusal, match="statistics that lag behind its weights"):
+    with pytest.raises(Refusal, match="the model behaves differently"):
         review.check(runs, reuse=True)
 
 

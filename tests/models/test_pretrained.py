@@ -109,8 +109,7 @@ def test_a_timm_tag_is_adapted_to_the_image_size(tmp_path, monkeypatch):
     tensors = changed(timm.create_model(name))
     torch.save(tensors, tmp_path / "w.pth")
     (full,) = timm.list_pretrained(f"{name}.*")
-    registered = timm.models._registry._model_pretrained_cfgs[full]
-    monkeypatch.setattr(registered, "file", str(tmp_path / "w.pth"))
+    monkeypatch.setattr("cnnvit.models.hub.fetch", lambda _: tmp_path / "w.pth")
     model = cnnvit.build_model(f"timm:{full}", 7, image_size=32)
     assert tensors.keys() - kept(model, tensors) == {"head.weight", "head.bias", "pos_embed"}
     assert model(torch.zeros(2, 3, 32, 32)).shape == (2, 7)

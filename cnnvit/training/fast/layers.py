@@ -16,12 +16,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cnnvit.models.restoring import borrowed, isolated
 from cnnvit.models.vit import Attention, EncoderBlock, ViT
 from cnnvit.training.device import Machine
 from cnnvit.training.fast.vit import class_token_block, fused_attention, is_stock, lean_attention
 from cnnvit.training.fast.wide_norm import NARROW_CHANNELS, wide_batch_norm
 
 Forward = Callable[[Tensor], Tensor]
+CONTIGUOUS = "needs_contiguous"  # the attribute that marks a model which fails with channels last
 MASK_LEVELS = 2**16
 VECTOR_CHANNELS = 16  # with AVX-512; 8 with AVX2
 
@@ -83,9 +85,9 @@ def _overruns(module: nn.Module) -> TypeGuard[nn.Conv2d]:
 def depthwise_in_fp32(module: nn.Conv2d, x: Tensor) -> Tensor:
     """In bf16, oneDNN's gradients of a strided or a 5x5 one take up to a hundred times as long."""
     if not torch.is_grad_enabled():
-        return module._conv_forward(x, module.weight, module.bias)
+        return nn.Conv2d.forward(module, x)
     with torch.autocast("cpu", enabled=False):
-        return module._conv_forward(x.float(), module.weight, module.bias).to(x.dtype)
+        return nn.Conv2d.forward(module, x.float()).to(x.dtype)
 
 
 def _slow_in_bf16(module: nn.Module) -> TypeGuard[nn.Conv2d]:
@@ -100,15 +102,17 @@ def _linear_module(module: nn.Linear, x: Tensor) -> Tensor:
     return conv_linear(x, module.weight, module.bias)
 
 
-def _faster(module: nn.Module, machine: Machine) -> Forward | None:
+def _faster(module: nn.Module, machine: Machine, any_layout: bool) -> Forward | None:
     """Exact types only: a subclass may compute something else."""
+    if "forward" in vars(module):  # its owner has replaced it
+        return None
     if is_stock(module, Attention) and machine.replays and machine.precision == "bf16":
         return partial(fused_attention, module)
     if machine.device.type == "cpu" and _overruns(module):
         return partial(subsampled_conv, module)
     if machine.device.type != "cpu" or machine.compiled:  # a compiler has ways of its own
         return None
-    as_conv = machine.precision == "fp32" and torch.backends.mkl.is_available()
+    as_conv = any_layout and machine.precision == "fp32" and torch.backends.mkl.is_available()
     if type(module) is nn.Dropout:
         return partial(word_dropout, module)
     if machine.precision == "bf16" and _slow_in_bf16(module):
@@ -117,14 +121,18 @@ def _faster(module: nn.Module, machine: Machine) -> Forward | None:
         return partial(_linear_module, module)
     if is_stock(module, Attention):
         return partial(lean_attention, module, conv_linear if as_conv else functional.linear)
-    if type(module) is nn.BatchNorm2d and module.num_features < NARROW_CHANNELS:
+    if any_layout and type(module) is nn.BatchNorm2d and module.num_features < NARROW_CHANNELS:
         return partial(wide_batch_norm, module)
     return None
 
 
 @contextmanager
 def accelerated(model: nn.Module, machine: Machine) -> Iterator[None]:
-    swaps = {module: forward for module in model.modules() if (forward := _faster(module, machine))}
+    swaps = {}
+    for module in model.modules():
+        forward = _faster(module, machine, any_layout=not _needs_contiguous(model))
+        if forward:
+            swaps[module] = forward
     swaps |= _class_token_swap(model, machine)
     for module, forward in swaps.items():
         module.forward = forward
@@ -135,11 +143,42 @@ def accelerated(model: nn.Module, machine: Machine) -> Iterator[None]:
             del module.forward
 
 
-def place(model: nn.Module, machine: Machine) -> nn.Module:
-    """Moves the model to the device, channels last where that is the faster layout."""
+def place(model: nn.Module, machine: Machine, image_size: int | None = None) -> nn.Module:
+    """Moves the model to the device, channels last where that is the faster layout.
+
+    A model that calls `view` may fail in that layout. Given `image_size`, this tries it, and marks
+    such a model so that it and its inputs stay contiguous.
+    """
     model.to(machine.device, machine.dtype)
-    layout = torch.contiguous_format if machine.device.type == "mps" else torch.channels_last
+    vars(model).pop(CONTIGUOUS, None)
+    on_apple = machine.device.type == "mps"
+    if image_size and not on_apple and not _runs_channels_last(model, machine, image_size):
+        vars(model)[CONTIGUOUS] = True
+    stays = on_apple or _needs_contiguous(model)
+    layout = torch.contiguous_format if stays else torch.channels_last
     return model.to(memory_format=layout)  # type: ignore[call-overload]
+
+
+def laid_out(images: Tensor, model: nn.Module) -> Tensor:
+    """(batch, 3, size, size) images, in a layout that the model takes."""
+    return images.contiguous() if _needs_contiguous(model) else images
+
+
+def _needs_contiguous(model: nn.Module) -> bool:
+    return CONTIGUOUS in vars(model)
+
+
+def _runs_channels_last(model: nn.Module, machine: Machine, size: int) -> bool:
+    images = torch.zeros(2, size, size, 3, device=machine.device, dtype=machine.dtype)
+    with borrowed(model), isolated(), accelerated(model, machine), torch.no_grad():
+        try:
+            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            for training in (False, True):
+                with machine.autocast():
+                    model.train(training)(images.permute(0, 3, 1, 2))
+        except RuntimeError:
+            return False
+    return True
 
 
 def keep_freed_memory() -> None:

@@ -15,7 +15,7 @@ REHEARSALS = 2
 def replayed(
     step: Step, batches: list[Batch], model: nn.Module, optimiser: torch.optim.Optimizer
 ) -> Step | None:
-    """For batches of these sizes; None if the step waits for the card, which a graph cannot.
+    """For batches of these sizes; None if the step waits for the GPU, which a graph cannot.
 
     The model and the optimiser are left as they were.
     """
@@ -30,13 +30,17 @@ def replayed(
 
     graphs, pool = {}, torch.cuda.graph_pool_handle()
     for images, labels in batches if capturable else ():
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool=pool, stream=stream):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=pool, stream=stream):
             graphs[len(images)] = graph, images, labels, step(images, labels)
 
     model.load_state_dict(weights)
     for key, state in optimiser.state.items():
         for name, value in state.items():  # in place, as the graphs hold their addresses
-            value.copy_(moments[key][name]) if key in moments else value.zero_()
+            if key in moments:
+                value.copy_(moments[key][name])
+            else:
+                value.zero_()
 
     def replay(new_images: Tensor, new_labels: Tensor) -> Tensor:
         graph, images, labels, loss = graphs[len(new_images)]
