@@ -1,6 +1,7 @@
 """Interleaves rounds of each contestant, and prints medians, spread and ratios."""
 
 import argparse
+import os
 import subprocess
 import sys
 import time
@@ -10,11 +11,13 @@ from importlib.util import find_spec
 import pandas as pd
 import torch
 
+from cnnvit.api.studies import device_memory
 from cnnvit.data.cache import prepare
 from cnnvit.errors import Refusal
 from cnnvit.models.budget import costs
-from cnnvit.pipeline.sharing import Slot, find_devices, share
+from cnnvit.pipeline.sharing import Slot, share
 from cnnvit.records.provenance import cores
+from cnnvit.study.identity import plan_jobs
 from cnnvit.study.load import load_study
 from cnnvit.training.device import HALF, Machine, choose_machine
 
@@ -64,7 +67,7 @@ def race(
                         stdin=subprocess.PIPE,
                         stdout=subprocess.PIPE,
                         text=True,
-                        env=slot.environment(),
+                        env=os.environ | {"OMP_NUM_THREADS": str(slot.threads)},
                     )
                 )
                 for words, slot in members
@@ -98,8 +101,9 @@ def main() -> None:
         raise Refusal('The benchmark needs Lightning: pip install -e ".[benchmark]"')
     study, machine = load_study(options.study), choose_machine()
     dataset = prepare(options.data or study.data[0], study.recipe.image_size, study)
-    devices = find_devices()
-    alone, together = share(1, devices)[0], share(len(study.models) * len(study.seeds), devices)
+    devices, _ = device_memory()
+    jobs = plan_jobs(study, [dataset])
+    alone, together = share(jobs[:1], devices)[0], share(jobs, devices)
     peak = peak_gflops(machine)
     print(f"{machine.hardware}; {machine.precision}; torch {torch.__version__}; {dataset.name}")
     for arch, macs in costs(study, dataset.classes)["macs"].items():

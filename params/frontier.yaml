@@ -2,14 +2,16 @@
 # The networks are in examples/frontier/. Its six runs take about a minute of training steps on an H100,
 # or an estimated 70 minutes on 2 CPU cores with bf16.
 extends: tuned
-title: A better CNN against a better ViT, at the same budget
+title: A better CNN against a better ViT, within 1.1 million parameters
 note: |-
   Even faint noise costs either network about 30 points. For noisy images, see the study "tuned".
 
-  The studies "paper" and "tuned" have other networks of about the same size, on the same images and
-  split. They choose by the same weights, but in eager PyTorch. There the ViT is a quarter faster here,
-  and wins a tie, although it is the less accurate. Having seen that, we made the choice in ONNX Runtime,
-  which is what a user would ship. The runs were trained on a GPU, and timed on a CPU.
+  These two networks have 14% more parameters than those of the studies "paper" and "tuned". They
+  are trained on the same images, with the same split, and scored with the same weights.
+
+  Speed is measured in ONNX Runtime on a CPU, which is what a user would ship. That runtime was picked
+  after the results were known, and it matters. In PyTorch the ViT is a quarter faster than the CNN,
+  so the two scores tie there and the less accurate ViT is ahead. The runs were trained on a GPU.
 baseline: tuned
 search: null
 models:
@@ -28,11 +30,6 @@ appendix:
       The CNN has inverted residual blocks. The ViT has a convolutional tokeniser, and 67% of its MACs
       are in its attention blocks, which have no convolution. Both start with fixed filters that whiten
       the image.
-
-      These gained nothing, or lost: for the CNN, squeeze and excitation, 5×5 filters, convolutions
-      that start as the identity, and a global maximum; for the ViT, rotary positions, pooling by
-      attention, more heads, query and key weights that start equal, and BatchNorm. Weight averaging
-      was not tried.
     table:
       - [Model, Change, Gain (points), Trial, Against, Epochs]
       - [CNN, "Max pooling in place of strides, kept in the first stage", 4.0, c02, c05, 5]
@@ -59,7 +56,7 @@ appendix:
   - question: What do 50 epochs give?
     text: >-
       The study "frontier-long" trains the same networks five times as long, with more cropping and
-      less weight decay, and without tuning. We had hoped for 77% and 73%.
+      less weight decay, and without tuning.
     table:
       - [Model, Clean top-1 (%), Noisy top-1 (%)]
       - [CNN, 76.32, 0.99]

@@ -3,7 +3,9 @@
 extends: lightweight
 title: MobileNetV3-Small on CIFAR-100, pretrained and from scratch
 note: |-
-  The full published protocol, but with timm's network and checkpoint in place of torchvision's.
+  This checks 2 of the 27 runs of a published benchmark of seven lightweight CNNs, which the study
+  "lightweight" describes in full. It follows that protocol, but with timm's network and checkpoint in
+  place of torchvision's.
 
   That checkpoint, mobilenetv3_small_100.lamb_in1k, was pretrained on ImageNet-1K. With it, pretraining
   gains more top-5 than was published. Likely causes are its newer recipe, and timm's initial weights:

@@ -3,12 +3,14 @@
 extends: lightweight
 title: Four lightweight CNNs, reduced
 note: |-
-  Reduced until it fits a CPU, so its accuracies are not comparable with the published ones.
+  This checks the orderings of a published benchmark of seven lightweight CNNs, which the study
+  "lightweight" describes in full. It is reduced to fit a CPU, so its accuracies are not comparable with
+  the published ones.
 
   It has 96 pixels in place of 224, 12 epochs in place of 20, and subsets of 10,000 training images.
   All checkpoints are from ImageNet-1K. ResNet18's is torchvision's, as published, and the other three
   are timm's, made with other recipes. SqueezeNet, ShuffleNetV2 and EfficientNetV2-S are left out,
-  because we could not get their checkpoints, so the published findings on them are not tested.
+  so the published findings on them are not tested.
 
   The subsets are of CIFAR-10 (Alex Krizhevsky, Vinod Nair, Geoffrey Hinton and the students who
   labelled it) and of Tiny ImageNet (Stanford's CS231n, from ImageNet and its labellers). Tiny ImageNet

@@ -4,13 +4,12 @@
 # training steps take 7 minutes.
 title: A CNN against a ViT at matched budgets
 note: |-
-  This repeats a published recipe of 100 epochs, which is not the best one for either model.
+  This repeats the publication "Comparing CNNs and Vision Transformers under matched resource budgets
+  on CIFAR-100". Its recipe of 100 epochs is not the best one for either model.
 
-  The study "tuned" gets higher accuracy from the same two designs in 10 epochs, and also chooses the
-  CNN. Its scores differ from these because of its recipe, and because it chooses on validation
-  images, judges calibration after temperature scaling, and was timed on another machine. This study
-  follows the publication, with test images and unscaled confidence. The study "frontier" has better
-  networks at the same budget.
+  As the publication appears to do, this study chooses on test images, and judges calibration without
+  temperature scaling. The study "tuned" gets higher accuracy from the same two designs in 10 epochs,
+  and "frontier" has better networks of about the same size.
 data: cifar100
 seeds: [11, 29, 47]
 models:

@@ -16,7 +16,6 @@ recipe:
   image_size: 160
   crop_padding: 0
   resized_crop: {scale: [0.6, 1], ratio: [0.8, 1.25]}
-  flip: true  # set it to false if a mirrored image is another class, as with text
   jitter: {brightness: 0.15, contrast: 0.15, saturation: 0.15}
   mean: [0.485, 0.456, 0.406]  # ImageNet's, which these weights expect
   std: [0.229, 0.224, 0.225]

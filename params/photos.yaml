@@ -1,5 +1,5 @@
 # From your images to the right pretrained model: cnnvit run photos --data ./my-photos
-# The models are a shelf. Add any that timm or torchvision has, or remove one with `NAME: null`.
+# All these models are screened. Add any that timm or torchvision has, or remove one with `NAME: null`.
 title: Which pretrained model suits these photos?
 data: ../photos
 screen: {finalists: 2}
@@ -68,7 +68,6 @@ recipe:   # of the fine-tuning. Each model is fed its checkpoint's own mean and 
   image_size: 160
   crop_padding: 0
   resized_crop: {scale: [0.7, 1], ratio: [0.8, 1.25]}
-  flip: true  # set it to false if a mirrored image is another class, as with text
   validation_fraction: 0.2
 evaluation:   # the least that a choice needs. `cnnvit export` makes and scores the ONNX file
   batch_size: 8

@@ -6,7 +6,8 @@ note: |-
   Reduced to 96 pixels and five epochs, so the twins from scratch are far from trained. If your images are
   at all noisy, take DeiT-Tiny: at σ = 0.025 it keeps 78%, and EfficientNet-B0 35%.
 
-  As in the study "paper", the CNN leads on clean images and the ViT under noise, both with pretraining
+  The publication behind the study "paper" planned this comparison but did not run it, so there are no
+  published figures to check. As in "paper", the CNN leads on clean images and the ViT under noise, both with pretraining
   and without it.
 
   Both checkpoints were pretrained on ImageNet-1K alone, at 224 pixels: timm's efficientnet_b0.ra_in1k

@@ -1,5 +1,4 @@
-# `tuned` for 50 epochs, with a matched ViT that has a convolutional stem: 9 runs. It aims at the best
-# results we found within 1.1M parameters and 70M MACs: 72.29% (DIA-ResNet-20) and 70.46% (CCT-4).
+# `tuned` for 50 epochs, with a matched ViT that has a convolutional stem: 9 runs.
 # It has not been run, and its recipe is not tuned for this length. It needs a GPU, or about a day
 # on 2 CPU cores with bf16.
 extends: tuned

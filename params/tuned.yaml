@@ -3,13 +3,15 @@
 extends: paper
 title: A CNN against a ViT, tuned equally
 note: |-
-  Each model's learning rate (CNN 0.006, ViT 0.003) won a pilot between those two, outside the search.
+  These are the two networks of the study "paper", trained for 10 epochs with the Muon optimiser. Here
+  the ViT has no dropout.
 
-  The study "paper" also chooses the CNN, with other figures. It trains for 100 epochs under a published
-  recipe, chooses on test images, and judges calibration without temperature scaling. Without scaling
-  the ViT is the better calibrated here, and the CNN there. That is why the table of published findings
-  below gives the CNN a smaller margin than the answer does. Latencies are from different machines, so
-  compare them only within one report.
+  Both models had the same search over weight decay. Their learning rates, 0.006 for the CNN and 0.003
+  for the ViT, come from an earlier trial of both rates on each model.
+
+  The scores are not comparable with those of "paper". This study chooses on validation images, judges
+  calibration after temperature scaling, and was timed on a CPU. The table of published findings uses
+  unscaled confidence, as the publication does, and so it gives the CNN a smaller margin.
 baseline: paper
 models:
   vit: {args: {dropout: 0}, recipe: {lr: 3e-3}}

@@ -23,8 +23,8 @@ from cnnvit.records.store import Store
 from cnnvit.study.arguments import checked
 from cnnvit.study.datasets import NAMES
 from cnnvit.study.load import load_study
-from cnnvit.study.recipe import merit
 from cnnvit.study.schema import Study
+from cnnvit.study.search import best_accuracy
 from cnnvit.study.values import Count
 
 if TYPE_CHECKING:
@@ -157,7 +157,7 @@ def _is_close(plan: Plan) -> bool:
     accuracies: dict[str, list[float]] = {arch: [] for arch in plan.study.models}
     for job in plan.jobs:
         epochs = plan.store.find(job).history().to_dict("records")
-        accuracies[job.arch].append(max(map(merit, epochs))[0])
+        accuracies[job.arch].append(best_accuracy(epochs))
     means = {arch: mean(own) for arch, own in accuracies.items()}
     tuned = {arch for arch, entry in plan.study.models.items() if entry.head != "frozen"}
     return is_close(means, tuned, len(plan.study.seeds))

@@ -72,6 +72,11 @@ def screen(plan: Plan, kernels: Kernels) -> Plan:
 def tell_of_data(plan: Plan) -> None:
     """Whatever the audit would say is said before any training."""
     for dataset in plan.study.datasets:
+        if dataset.family_count:
+            families = (
+                "1 family" if dataset.family_count == 1 else f"{dataset.family_count:,} families"
+            )
+            print(f"{dataset.name} has {families} of related photos. Each stays in one split.")
         for line in (*dataset.notes, *dataset.doubts):
             print(line)
 

@@ -1,6 +1,5 @@
 """Finds a job's run: among the user's own, or else among the published ones."""
 
-from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,9 +12,9 @@ from cnnvit.records.formats import TimingRecord
 from cnnvit.records.run import WEIGHTS, Run
 from cnnvit.records.verify import faults, verify
 from cnnvit.study.datasets import BUILT_IN, DataName
-from cnnvit.study.identity import Job, plan_jobs, plan_trials
-from cnnvit.study.recipe import merit
+from cnnvit.study.identity import Job, plan_jobs
 from cnnvit.study.schema import Study
+from cnnvit.study.search import best_trials, plan_trials
 
 COPIES = "published"
 
@@ -106,17 +105,14 @@ class Store:
         return self.leaders(trials)
 
     def leaders(self, trials: list[Job]) -> list[Job]:
-        """For each model and data set, the finished trial with the best validation accuracy.
-
-        A tie keeps the earlier one.
-        """
-        scores: dict[tuple[str, DataName], list[tuple[float, Job]]] = defaultdict(list)
+        """For each model and data set, the best of the finished trials."""
+        histories = {}
         for trial in trials:
-            if (run := self.find(trial)).is_complete:
+            run = self.find(trial)
+            if run.is_complete:
                 verify(run, trial.spec)
-                accuracy = max(map(merit, run.history().to_dict("records")))[0]
-                scores[trial.arch, trial.dataset].append((accuracy, trial))
-        return [max(own, key=lambda pair: pair[0])[1] for own in scores.values()]
+                histories[trial.spec.id] = run.history().to_dict("records")
+        return best_trials(trials, histories)
 
     def is_searching(self, study: Study) -> bool:
         return not all(self.find(trial).is_complete for trial in self.trials(study))

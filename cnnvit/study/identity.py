@@ -103,12 +103,6 @@ def plan_jobs(study: Study, datasets: list[DataName]) -> list[Job]:
     ]
 
 
-def plan_trials(study: Study, arch: str, dataset: DataName) -> list[Job]:
-    """All with the first seed, so that the winner is also the study's first run."""
-    numbers = range(1, len(study.trials) + 1)
-    return [plan_job(study, arch, study.seeds[0], dataset, trial) for trial in numbers]
-
-
 def _own_source(origin: str, where: str) -> str:
     """The fingerprint of the file that defines a user's model. The file is read, never run."""
     file = Path(origin)

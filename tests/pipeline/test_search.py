@@ -11,8 +11,9 @@ from cnnvit.analysis.collect import collect
 from cnnvit.api.studies import plan_run
 from cnnvit.cli import main
 from cnnvit.errors import Refusal
-from cnnvit.pipeline import run as driver
-from cnnvit.pipeline.plan import Plan, find_datasets
+from cnnvit.pipeline import run as driver, steps
+from cnnvit.pipeline.execute import Kernels
+from cnnvit.pipeline.plan import Plan, resolve
 from cnnvit.records import run as files
 from cnnvit.records.files import write_atomic
 from cnnvit.records.formats import Completion
@@ -95,16 +96,17 @@ def test_a_run_trains_the_missing_trial_and_then_the_winners_seeds(searched, tmp
         shutil.rmtree(store.own(job).folder)
     with pytest.raises(Refusal, match=r"lacks cnn trial 1.*-p trial NUMBER"):
         plan_run(study, "cnn", 11, runs=store.folder)
-    rounds, real = [], driver.train
+    rounds, real = [], steps.train
 
-    def watched(plan, jobs, slots):
+    def watched(plan, *arguments):
         rounds.append([job.title for job in plan.to_train()])
-        real(plan, jobs, slots)
+        real(plan, *arguments)
 
-    monkeypatch.setattr(driver, "train", watched)
-    monkeypatch.setattr(driver, "time_models", lambda plan: None)
+    monkeypatch.setattr(steps, "train", watched)
+    monkeypatch.setattr(steps, "time_models", lambda *_: None)
     monkeypatch.setattr(driver, "report", lambda *_: None)
-    driver.run_here(Plan(study, find_datasets(study, []), store, False), None)
+    with Kernels() as kernels:
+        driver.run_here(Plan(resolve(study, [], store), store), None, kernels)
     assert rounds == [["cnn trial 1"], ["vit seed 29"]]
     assert not (store.own(store.trials(study)[0]) / "eval").exists()
     assert len(collect(study, store)[0].all_records) == 4
@@ -154,6 +156,6 @@ def test_a_published_search_goes_on_elsewhere_with_its_leaders_weights(
     assert main(["report", str(study.path), "--publish", "--runs", "runs"]) == 1
     assert [(there.find(t) / files.WEIGHTS).exists() for t in trials] == [False, True, False, True]
     shutil.move(tmp_path / "unfinished", there.own(trials[2]).folder)
-    plan = Plan(study, find_datasets(study, []), there, False)
+    plan = Plan(study, there)
     assert [job.title for job in plan.to_train()] == ["cnn seed 29", "vit seed 29"]
     assert all((there.find(job) / files.WEIGHTS).exists() for job in plan.jobs[::2])

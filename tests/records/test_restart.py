@@ -11,7 +11,7 @@ import cnnvit
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.evidence import common_setting
 from cnnvit.cli import main
-from cnnvit.pipeline.plan import Plan, find_datasets
+from cnnvit.pipeline.plan import Plan
 from cnnvit.pipeline.status import standings
 from cnnvit.records import run as files
 from cnnvit.report.blocks import Table
@@ -35,7 +35,7 @@ def test_every_command_tells_of_a_lost_checkpoint(study, store, job, capsys, los
     if lost:
         (store.own(job) / files.CHECKPOINT).unlink()
     assert standings(store, [job])[0].share == pytest.approx(share)
-    assert (NOTICE in Plan(study, find_datasets(study, []), store, False).describe()) == lost
+    assert (NOTICE in Plan(study, store).describe()) == lost
     assert main(["status", str(TINY), "--runs", str(store.folder)]) == 0
     assert (NOTICE in capsys.readouterr().out) == lost
     cnnvit.plan_run(study, "cnn", 11, runs=store.folder).train(device="cpu")
