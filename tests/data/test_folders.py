@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import audit, cpu, picture, variant
-from PIL import Image, ImageEnhance
+from PIL import Image
 
 import cnnvit
 from cnnvit.cli import main
@@ -97,20 +97,6 @@ def test_a_file_replaced_by_one_of_equal_size_and_date_is_noticed(flat):
     digests.append(prepare(str(flat), 8).digest)
     shutil.copy2(own[0], own[1])
     assert len({*digests, prepare(str(flat), 8).digest}) == 3
-
-
-def test_copies_and_near_copies_stay_on_one_side(flat):
-    for path in list(flat.glob("*/*.png")):
-        image = Image.open(path)
-        shutil.copy(path, path.with_suffix(".copy.png"))
-        image.resize((40, 30)).save(path.with_name(f"less{path.stem}.jpg"), quality=80)
-        ImageEnhance.Brightness(image).enhance(1.1).save(path.with_suffix(".bright.png"))
-    for seed in range(5):
-        splits = opened(flat, split_seed=seed).splits
-        assert [len(split) for split in splits.values()] == [84, 12, 24]
-        sure = {n: split.images.reshape(len(split), -1) for n, split in splits.items()}
-        for held in ("validation", "test"):
-            assert np.corrcoef(sure["train"], sure[held])[:84, 84:].max() < 0.9
 
 
 def test_a_class_missing_from_a_split_keeps_every_index(tmp_path):

@@ -64,6 +64,9 @@ SAVED = {
     "spaces": lines("images/{n}.png  {label}").encode(),
     "a mark, a title and empty rows": f"Labels 2026,\n,\n\n{PLAIN},\n,\n".encode("utf-8-sig"),
     "a title with a comma": f"Photos, labelled\n{PLAIN}".encode(),
+    "a row of units": lines(
+        "{n}.png,{i}.5,{i}.1,{label}", "file,mass,size,label\n,kg,cm,\n"
+    ).encode(),
     "no header": lines("{label},{n}.PNG").encode(),
     "stray spaces": lines(' {n}.png , "{label}" ', " file , label \n").encode(),
     "Windows paths": lines(r"C:\Users\me\Pictures\{n}.png,{label}", "path,label\n").encode(),

@@ -121,12 +121,9 @@ def _labelled(
     notes: Notes,
 ) -> tuple[pd.DataFrame, str]:
     """The images' rows and the labels' column: by a table, if it says more than the folders do."""
-    if table:
-        tables = [table]
-    elif (*folders.root_of(images), *folders.TINY_LABELS) in files:
-        tables = []
-    else:
-        tables = find_tables(others, images)
+    is_tiny_imagenet = (*folders.root_of(images), *folders.TINY_LABELS) in files
+    candidates = [] if is_tiny_imagenet else others
+    tables = [table] if table else find_tables(candidates, images)
     folder_notes = Notes()  # which count only if the folders turn out to give the labels
     by_folder: dict[Key, str] = {}
     fault = (
@@ -164,7 +161,7 @@ def _labelled(
     column = found.column if found else FOLDER
     if column == FOLDER and by_folder:
         if not reading.label:
-            unread = [] if found else find_tables(others, images, MAY_HOLD_LABELS)
+            unread = [] if found else find_tables(candidates, images, MAY_HOLD_LABELS)
             folders.question_batches(in_folders, unread, files, notes)
         notes.told.extend(folder_notes.told)
         notes.doubts.extend(folder_notes.doubts)

@@ -20,7 +20,7 @@ FLAT = 0.85  # the share of a mask's pixels that equal their neighbour
 def find_companions(images: list[Key], files: Files) -> set[Key]:
     """Their names pair them with a photo, as 7.png, 7_mask.png or masks/7.png with 7.jpg. Their
     pixels then decide for each such kind, since "mask" and "thumbs" may well be classes."""
-    found = set()
+    found: set[Key] = set()
     for pairs in _pairs_by_kind(images).values():
         some = pairs[:: math.ceil(len(pairs) / LOOKED_AT)]
         if np.mean([_accompanies(files[own], files[photo]) for own, photo in some]) > 0.5:

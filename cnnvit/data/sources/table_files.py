@@ -109,9 +109,11 @@ def _under_header(
     grid = grid[~is_title]
     headers = [line for line in grid.index[grid.index < first] if _is_header(grid, line, column)]
     if headers:
-        header = grid.loc[headers[-1]]
+        # A title may lie above it, and a row of units below.
+        header_line = max(headers, key=lambda line: (grid.at[line, column] != "", line))
+        header = grid.loc[header_line]
         is_repeat = (grid == header).loc[:, header != ""].all(axis=1)
-        grid = grid[(grid.index > headers[-1]) & ~is_repeat]
+        grid = grid[(grid.index > header_line) & ~is_repeat]
         width = 1 + header.index[header != ""][-1]
     else:
         header = pd.Series([str(place + 1) for place in grid])
