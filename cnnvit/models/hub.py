@@ -66,7 +66,3 @@ def _why_not(repository: str, error: BaseException) -> str:
     else:
         cause = f"{type(error).__name__}: {error}".rstrip(".")
     return f"Could not fetch {repository} {route} ({cause})."
-
-
-def in_reach() -> bool:
-    return True

@@ -121,4 +121,6 @@ def disagreements(a: Code, b: Code, same_model: bool) -> list[str]:
             gap = np.abs(np.subtract(first, second)).max()
         if not gap <= PROBE_TOLERANCE:  # NaN fails too
             reasons.append(f"{what} behaves differently (its probe's losses differ by {gap:.1e})")
+    if a.selection_probe != b.selection_probe:
+        reasons.append("the class prior, or the choice of the epoch to keep, has changed")
     return reasons

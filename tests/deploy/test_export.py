@@ -385,3 +385,15 @@ def test_a_cnn_with_only_its_head_quantised_is_not_called_int8(study, store, mon
     assert not run.has_file("int8")
     reason = run.export("int8").failure
     assert re.search(r"dynamic quantisation makes only 1?\d% of the weights 8-bit", reason)
+
+
+@pytest.mark.parametrize(("ratio", "offered"), [(9.49 / 9.52, False), (0.35, True)])
+def test_an_earlier_releases_int8_file_is_judged_by_its_size(study, store, ratio, offered):
+    job, run = next((j, r) for j in store.jobs(study) if (r := store.own(j)).has_file("int8"))
+    size = round(ratio * run.export("onnx").file_bytes)
+    as_stored = {"method": "dynamic", "int8_share": None, "file_bytes": size}
+    reseal(run / "exports/int8.json", ExportRecord, **as_stored)
+    assert run.has_file("int8") == offered
+    assert offered or "100% of its fp32 size" in run.export("int8").failure
+    list(exports.export_runs([(job, run)]))
+    assert run.has_file("int8") and (run.export("int8").int8_share is None) == offered

@@ -1,4 +1,4 @@
-"""Other machines, simulated: Windows' files, odd cards, memory limits, bad networks, set-up."""
+"""Other machines, simulated: Windows' files, odd GPUs, and the set-up script."""
 
 import hashlib
 import importlib.util
@@ -68,7 +68,7 @@ def test_progress_never_ends_a_run(study, tmp_path, monkeypatch):
     assert run.is_complete and run.progress() is None
 
 
-def cards(monkeypatch, capabilities, built="sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"):
+def gpus(monkeypatch, capabilities, built="sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
     monkeypatch.setattr(torch.cuda, "get_device_capability", capabilities.__getitem__)
@@ -84,8 +84,8 @@ def cards(monkeypatch, capabilities, built="sm_75 sm_80 sm_86 sm_90 sm_100 sm_12
         ((12, 0), "sm_50 sm_90", "cu130"),
     ],
 )
-def test_a_card_without_kernels_is_refused_with_its_build(monkeypatch, capability, built, build):
-    cards(monkeypatch, [capability], built)
+def test_a_gpu_without_kernels_is_refused_with_its_build(monkeypatch, capability, built, build):
+    gpus(monkeypatch, [capability], built)
     with pytest.raises(Refusal, match=f"(?s)no kernels for the Card.*whl/{build}$"):
         device.choose_machine()
     assert device.choose_machine("cpu").device.type == "cpu"
@@ -100,8 +100,8 @@ def test_a_card_without_kernels_is_refused_with_its_build(monkeypatch, capabilit
         ([(6, 1), (10, 0)], "sm_75 sm_100", ["cuda:1"]),
     ],
 )
-def test_cards_with_kernels_are_used(monkeypatch, capabilities, built, usable):
-    cards(monkeypatch, capabilities, built)
+def test_gpus_with_kernels_are_used(monkeypatch, capabilities, built, usable):
+    gpus(monkeypatch, capabilities, built)
     assert device.devices() == usable
 
 
@@ -117,13 +117,13 @@ def test_an_old_driver_is_named_before_the_cpu_is_used(monkeypatch, capsys):
     assert "GPU is not used" in told and "too old" in told and "whl/cu126" in told
 
 
-@pytest.mark.parametrize("has_card", [True, False])
-def test_a_build_without_cuda_is_named_only_beside_a_card(monkeypatch, capsys, has_card):
+@pytest.mark.parametrize("has_gpu", [True, False])
+def test_a_build_without_cuda_is_named_only_beside_a_gpu(monkeypatch, capsys, has_gpu):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
-    monkeypatch.setattr(device.shutil, "which", lambda _: has_card)
+    monkeypatch.setattr(device.shutil, "which", lambda _: has_gpu)
     device.devices()
-    assert ("lacks CUDA" in capsys.readouterr().out) == has_card
+    assert ("lacks CUDA" in capsys.readouterr().out) == has_gpu
 
 
 def test_an_apple_gpu_gets_contiguous_images_and_weights(monkeypatch):
