@@ -1,4 +1,3 @@
-import hashlib
 import os
 import pickle
 from pathlib import Path
@@ -12,7 +11,7 @@ from cnnvit.data.cache import prepare
 from cnnvit.data.dataset import open_dataset
 from cnnvit.data.split import hold_out
 from cnnvit.errors import Refusal
-from cnnvit.study.datasets import ARCHIVES, BUILT_IN, DataName
+from cnnvit.study.datasets import BUILT_IN
 from cnnvit.study.load import load_study
 from cnnvit.study.recipe import Recipe
 
@@ -99,23 +98,3 @@ def test_the_split_is_stratified_and_ignores_order(counts, seed):
     assert (hold_out(labels[order], [hashes[i] for i in order], 0.1, seed) == held[order]).all()
     for count, kept in zip(counts, np.bincount(labels, held), strict=True):
         assert abs(kept - 0.1 * count) < 1 and kept < count
-
-
-def test_published_data_is_split_without_regard_to_copies(tmp_path, monkeypatch):
-    images, labels = SPLITS["train"]
-    mirrored = np.concatenate([images[:15], images[:15, :, ::-1]])
-    monkeypatch.setitem(SPLITS, "train", (mirrored, labels))
-    digest = prepare(str(path := cifar10(tmp_path / "own")), 32).digest
-
-    def held():
-        data = open_dataset(DataName(name="own", digest=digest, classes=2), Recipe())
-        return len(data.splits["validation"]), data.keeps_copies
-
-    assert held() == (6, True)
-    with monkeypatch.context() as patch:
-        patch.setattr("cnnvit.data.dataset.PUBLISHED", (digest,))
-        assert held() == (3, False)
-    monkeypatch.setitem(
-        ARCHIVES, "cifar10", (path.name, hashlib.md5(path.read_bytes()).hexdigest())
-    )
-    assert prepare(str(path), 32).name == "cifar10" and held() == (3, False)

@@ -135,7 +135,6 @@ def test_an_archive_is_downloaded_once_and_known_by_its_checksum(server, tmp_pat
 
 def test_an_earlier_edition_of_the_cache_serves_only_built_in_data(hub, tmp_path, monkeypatch):
     own = str(cifar10(tmp_path / "own"))
-    monkeypatch.setattr("cnnvit.data.dataset.PUBLISHED", (BUILT_IN["cifar100"].digest,))
     with monkeypatch.context() as patch:
         patch.setattr("cnnvit.data.cache.EDITION", "earlier")
         split = open_dataset(prepare("cifar100", 32), Recipe()).split_digest
