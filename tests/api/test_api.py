@@ -3,6 +3,7 @@
 import ast
 import copy
 import doctest
+import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -279,3 +280,15 @@ def test_parallel_jobs_may_load_one_changed_study(monkeypatch):
 
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(load, [0, 0.15])) == [(8128,)] * 2
+
+
+@pytest.mark.parametrize("page", ["api.md", "models.md"])
+def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "nets.py").write_text("from cnnvit.models.cnn import CNN as make")
+    monkeypatch.setattr(cnnvit, "run_study", cnnvit.check_budget)  # its own example runs it
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"))
+    names = {}
+    for block in blocks:
+        exec(block, names)
+    assert isinstance(names["model"], nn.Module)
