@@ -69,9 +69,9 @@ def write_split(data: Path, keys: dict[str, Any], folder: Path) -> None:
 def funnel(folder: Path, name: str, flags: list[str]) -> dict[str, Any]:
     spent = timed([*CNNVIT, "run", "photos", *flags], folder, name)
     report = cnnvit.load_report("photos", folder / "runs")
-    evidence, arch = report.findings[0].evidence, str(report.choice)
-    correct = evidence.best_run(arch).scores["base", "test", "clean"]["correct"]
-    return spent | scored(evidence.labels["test", "clean"], correct) | {"model": arch}
+    runs, arch = report.by_dataset[0], str(report.choice)
+    correct = runs.best_run(arch).scores["base", "test", "clean"]["correct"]
+    return spent | scored(runs.labels["test", "clean"], correct) | {"model": arch}
 
 
 def fastai(folder: Path) -> dict[str, Any]:

@@ -1,13 +1,18 @@
 """Under this budget, on these images, which classifier should I use, and how sure can I be?"""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+# ONNX Runtime sends usage data to Microsoft unless this is set before it is first imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 # Each name is imported on first use, so that `import cnnvit` costs nothing and needs no torch.
 _PUBLIC = {
-    "cnnvit.analysis.frames": ["compare"],
-    "cnnvit.analysis.intervals": ["difference_interval"],
+    "cnnvit.analysis.compare": ["compare"],
+    "cnnvit.analysis.intervals": ["difference_interval", "share_interval"],
     "cnnvit.analysis.results": ["load_results"],
+    "cnnvit.analysis.selection": ["pareto", "utilities"],
     "cnnvit.api.audit": ["audit_data"],
     "cnnvit.api.budget": ["check_budget", "match_model"],
     "cnnvit.api.fitting": ["evaluate", "fit"],
@@ -25,11 +30,17 @@ _PUBLIC = {
     "cnnvit.study.arguments": ["check_parameters"],
     "cnnvit.study.load": ["load_study"],
 }
+_MODULES = {"calibration": "cnnvit.analysis.calibration", "plot": "cnnvit.report.plot"}
 
 if TYPE_CHECKING:  # the same, as editors read it
-    from cnnvit.analysis.frames import compare as compare
-    from cnnvit.analysis.intervals import difference_interval as difference_interval
+    from cnnvit.analysis import calibration as calibration
+    from cnnvit.analysis.compare import compare as compare
+    from cnnvit.analysis.intervals import (
+        difference_interval as difference_interval,
+        share_interval as share_interval,
+    )
     from cnnvit.analysis.results import load_results as load_results
+    from cnnvit.analysis.selection import pareto as pareto, utilities as utilities
     from cnnvit.api.audit import audit_data as audit_data
     from cnnvit.api.budget import check_budget as check_budget, match_model as match_model
     from cnnvit.api.fitting import evaluate as evaluate, fit as fit
@@ -48,13 +59,16 @@ if TYPE_CHECKING:  # the same, as editors read it
     from cnnvit.models.cost import count_macs as count_macs, count_params as count_params
     from cnnvit.models.match import match_budget as match_budget
     from cnnvit.pipeline.run import run_study as run_study
+    from cnnvit.report import plot as plot
     from cnnvit.report.report import load_report as load_report
     from cnnvit.study.arguments import check_parameters as check_parameters
     from cnnvit.study.load import load_study as load_study
 else:
-    __all__ = sorted(name for names in _PUBLIC.values() for name in names)
+    __all__ = sorted([*_MODULES, *(name for names in _PUBLIC.values() for name in names)])
 
     def __getattr__(name: str) -> object:
+        if name in _MODULES:
+            return import_module(_MODULES[name])
         for module, names in _PUBLIC.items():
             if name in names:
                 return getattr(import_module(module), name)

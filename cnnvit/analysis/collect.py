@@ -4,7 +4,7 @@ from itertools import combinations, groupby
 
 import numpy as np
 
-from cnnvit.analysis.evidence import Evidence, Record, Trained
+from cnnvit.analysis.runs import ScoredRun, StudyRuns, TrainedRun
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 from cnnvit.records.formats import Code, ExportRecord
@@ -20,8 +20,8 @@ from cnnvit.study.stages import all_stages, export_stages
 Labels = dict[tuple[str, str], Array]
 
 
-def collect(study: Study, store: Store) -> list[Evidence]:
-    """The evidence on each of the study's data sets."""
+def collect(study: Study, store: Store) -> list[StudyRuns]:
+    """The runs on each of the study's data sets."""
     found, reasons = [], []
     for dataset, group in groupby(store.jobs(study), lambda job: job.dataset):
         jobs, records = list(group), []
@@ -36,25 +36,22 @@ def collect(study: Study, store: Store) -> list[Evidence]:
             continue
         timings = comparable_timings([(job, store.find(job)) for job in jobs])
         by_arch = {arch: [r for r in records if r.job.arch == arch] for arch in study.models}
-        trials: dict[str, list[Trained]] = {}
+        trials: dict[str, list[TrainedRun]] = {}
         # Finding the winners has verified them.
         for trial in (trial for trial in store.trials(study) if trial.dataset == dataset):
             run = store.find(trial)
             trials.setdefault(trial.arch, []).append(
-                Trained(trial, run.completion(), run.history())
+                TrainedRun(trial, run.completion(), run.history())
             )
         notes = _notes(records)
         as_run = jobs[0].study
-        screening = store.screening(study, dataset) if study.screen else None
-        found.append(
-            Evidence(as_run, dataset, by_arch, labels, timings, notes, trials, store, screening)
-        )
+        found.append(StudyRuns(as_run, dataset, by_arch, labels, timings, notes, trials, store))
     if reasons:
         raise Refusal("\n- ".join([f"{study.name} cannot be reported:", *reasons]))
     return found
 
 
-def _read(job: Job, store: Store, labels: Labels) -> Record:
+def _read(job: Job, store: Store, labels: Labels) -> ScoredRun:
     run = store.find(job)
     if not run.is_complete:
         raise Refusal(_absence(job, run, store))
@@ -69,9 +66,11 @@ def _read(job: Job, store: Store, labels: Labels) -> Record:
         )
     exports: dict[str, ExportRecord] = {}
     for runtime in job.study.evaluation.exports:  # a record without them still reports
-        if (export := run.export(runtime)) and run.is_scored(job.study, runtime):
+        export = run.export(runtime)
+        if export:
             exports[runtime] = export
-            stages += [] if export.failure else export_stages(job.study, runtime)
+            if not export.failure and run.is_scored(job.study, runtime):
+                stages += export_stages(job.study, runtime)
     scores: dict[Key, dict[str, Array]] = {}
     temperatures = {}
     for stage in stages:
@@ -85,7 +84,7 @@ def _read(job: Job, store: Store, labels: Labels) -> Record:
             if "rank" in columns:
                 columns["correct"] = columns["rank"] == 1
             scores[key] = columns
-    return Record(
+    return ScoredRun(
         job, completion, run.history(), dict(sorted(scores.items())), temperatures, exports
     )
 
@@ -107,7 +106,7 @@ def _absence(job: Job, run: Run, store: Store) -> str:
     return reason
 
 
-def _different_splits(records: list[Record]) -> list[str]:
+def _different_splits(records: list[ScoredRun]) -> list[str]:
     return [
         f"{record.job.title}: different split: it held out other validation images than "
         f"{records[0].job.title}. `cnnvit run` with --retrain trains the older one again."
@@ -119,19 +118,19 @@ def _different_splits(records: list[Record]) -> list[str]:
 Version = tuple[str, Code]  # an arch, and code that trained it
 
 
-def _versions(records: list[Record]) -> dict[Version, list[Record]]:
-    made: dict[Version, list[Record]] = {}
+def _versions(records: list[ScoredRun]) -> dict[Version, list[ScoredRun]]:
+    made: dict[Version, list[ScoredRun]] = {}
     for record in records:
         for code in dict.fromkeys(attempt.code for attempt in record.attempts):
             made.setdefault((record.job.arch, code), []).append(record)
     return made
 
 
-def _share_probe(a: list[Record], b: list[Record]) -> bool:
+def _share_probe(a: list[ScoredRun], b: list[ScoredRun]) -> bool:
     return a[0].job.spec.recipe == b[0].job.spec.recipe
 
 
-def _different_source(records: list[Record]) -> list[str]:
+def _different_source(records: list[ScoredRun]) -> list[str]:
     """Compares each two versions of the code once, however many runs they made."""
     made = _versions(records)
     named = {
@@ -149,7 +148,7 @@ def _different_source(records: list[Record]) -> list[str]:
     ]
 
 
-def _sources_note(records: list[Record]) -> str:
+def _sources_note(records: list[ScoredRun]) -> str:
     """Says which versions of the code were held against each other, and which could not be."""
     made = _versions(records)
     pairs = [(a, b) for a, b in combinations(made, 2) if a[1].fingerprint != b[1].fingerprint]
@@ -158,14 +157,14 @@ def _sources_note(records: list[Record]) -> str:
     told = [f"The runs were made by {count} versions of the training source."]
     if shared:
         of_models = any(a[0] == b[0] and a[1].model_probe and b[1].model_probe for a, b in shared)
-        models = ", and so do a model's between its own runs" * of_models
+        models = ", and so do a model's between its own runs" if of_models else ""
         told.append(f"Between runs of one recipe, the trainer's probes agree{models}.")
     if len(shared) < len(pairs):
         told.append("Runs of different recipes share no probe, so their code was not compared.")
     return " ".join(told)
 
 
-def _notes(records: list[Record]) -> list[str]:
+def _notes(records: list[ScoredRun]) -> list[str]:
     attempts = [attempt for record in records for attempt in record.attempts]
     notes = []
     if len({attempt.code.fingerprint for attempt in attempts}) > 1:

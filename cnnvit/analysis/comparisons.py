@@ -1,9 +1,10 @@
-"""What is measured, and families of differences in it that are corrected together."""
+"""What is measured, and differences in it that are corrected together."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import combinations
 
+import numpy as np
 import pandas as pd
 
 from cnnvit.analysis.intervals import ALPHA, Interval, Sample, difference, holm, seeds_needed
@@ -17,6 +18,7 @@ class Measure:
     digits: int
     scale: int = 1
     unit: str = ""
+    most: float = np.inf  # that one model can have
 
     @property
     def title(self) -> str:
@@ -43,16 +45,16 @@ class Measure:
 
 
 MEASURES = {
-    "top1": Measure("top-1", 2, 100, "%"),
-    "clean": Measure("clean top-1", 2, 100, "%"),
-    "top5": Measure("top-5", 2, 100, "%"),
-    "balanced": Measure("balanced top-1", 2, 100, "%"),
-    "noise": Measure("noisy top-1", 2, 100, "%"),
-    "corruption": Measure("mean corruption top-1", 2, 100, "%"),
-    "ece": Measure("ECE", 4),
-    "scaled_ece": Measure("ECE after scaling", 4),
+    "top1": Measure("top-1", 2, 100, "%", most=1),
+    "clean": Measure("clean top-1", 2, 100, "%", most=1),
+    "top5": Measure("top-5", 2, 100, "%", most=1),
+    "balanced": Measure("balanced top-1", 2, 100, "%", most=1),
+    "noise": Measure("noisy top-1", 2, 100, "%", most=1),
+    "corruption": Measure("mean corruption top-1", 2, 100, "%", most=1),
+    "ece": Measure("ECE", 4, most=1),
+    "scaled_ece": Measure("ECE after scaling", 4, most=1),
     "nll": Measure("NLL", 4),
-    "brier": Measure("Brier score", 4),
+    "brier": Measure("Brier score", 4, most=2),
     "latency_ms": Measure("latency", 2, 1, " ms"),
     "score": Measure("score", 4),
     "latency_part": Measure("latency's part of the score", 4),
@@ -62,10 +64,14 @@ MEASURES = {
     "best_epoch": Measure("selected epoch", 1),
 }
 LOWER_IS_BETTER = ("ece", "scaled_ece", "nll", "brier", "latency_ms")
+COLUMNS = [
+    *("Measure", "Leader", "Rival", "Gap", "Low", "High"),
+    *("Holm p", "Verdict", "Seeds to settle"),
+]
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Difference:
     """`interval` is for `leader` minus `rival`."""
 
     measure: str
@@ -75,38 +81,40 @@ class Comparison:
     interval: Interval
     holm_p: float
     seeds_needed: int | None
+    is_best: bool  # whether the leader also leads all the others
+    is_noisy: bool = False  # whether it rests on timings that cannot be trusted
 
     @property
     def is_tie(self) -> bool:
-        return self.holm_p >= ALPHA
+        return self.holm_p >= ALPHA or self.is_noisy
 
 
-def compare(samples: Iterable[tuple[str, dict[str, Sample]]]) -> list[Comparison]:
-    """On each measure, its leader against each other model, closest first.
+def differences(samples: Mapping[str, Mapping[str, Sample]]) -> list[Difference]:
+    """Every pair of models on each measure, the best against the runner-up first.
 
-    The leader is known only afterwards, so Holm's correction counts every pair.
+    The best is known only afterwards, so Holm's correction counts every pair. In a draw the
+    earlier model leads.
     """
     pairs = []
-    for measure, by_arch in samples:
+    for measure, by_arch in samples.items():
         sign = 1 if measure in LOWER_IS_BETTER else -1
-        ranked = sorted(by_arch, key=lambda arch: sign * by_arch[arch].mean)
-        pairs += [(measure, by_arch, a, b, a == ranked[0]) for a, b in combinations(ranked, 2)]
-    intervals = [difference(by_arch[a], by_arch[b]) for _, by_arch, a, b, _ in pairs]
+        ranked = sorted(by_arch, key=lambda arch: round(sign * by_arch[arch].mean, 12))
+        pairs += [(measure, a, b, a == ranked[0]) for a, b in combinations(ranked, 2)]
+    intervals = [difference(samples[measure][a], samples[measure][b]) for measure, a, b, _ in pairs]
     adjusted = holm([interval.p_value for interval in intervals])
     level = ALPHA / max(1, int((adjusted >= ALPHA).sum()))  # what the first open one has to pass
+
     found = []
-    for (measure, by_arch, a, b, shown), interval, p in zip(
-        pairs, intervals, adjusted, strict=True
-    ):
-        if shown:
-            first, second = by_arch[a], by_arch[b]
-            needed = seeds_needed(first, second, level) if p >= ALPHA else None
-            found.append(Comparison(measure, a, b, (first.mean, second.mean), interval, p, needed))
+    for (measure, a, b, is_best), interval, p in zip(pairs, intervals, adjusted, strict=True):
+        first, second = samples[measure][a], samples[measure][b]
+        needed = seeds_needed(first, second, level) if is_best and p >= ALPHA else None
+        means = first.mean, second.mean
+        found.append(Difference(measure, a, b, means, interval, p, needed, is_best))
     return found
 
 
-def differences_table(found: list[Comparison], label: Callable[[str], str] = str) -> pd.DataFrame:
-    """A row for each comparison. Gap is the leader's figure minus the rival's."""
+def differences_table(found: list[Difference], label: Callable[[str], str] = str) -> pd.DataFrame:
+    """A row for each difference. Gap is the leader's figure minus the rival's."""
     rows = [
         {
             "Measure": MEASURES[each.measure].gap_title,
@@ -119,4 +127,4 @@ def differences_table(found: list[Comparison], label: Callable[[str], str] = str
         }
         for each in found
     ]
-    return pd.DataFrame(rows)
+    return pd.DataFrame(rows, columns=COLUMNS)

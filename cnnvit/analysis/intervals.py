@@ -29,6 +29,7 @@ class Sample:
     images: int  # 1 where the columns are resampled statistics, whose variance is already a mean's
     unseen: float = 0  # variance that so few images may fail to show
     freedom: float = np.inf  # the most degrees that so few groups allow
+    bounds: tuple[float, float] = (-np.inf, np.inf)  # of what one model can have
 
     @property
     def mean(self) -> float:
@@ -87,11 +88,11 @@ def balanced_sample(correct: Array, labels: Array, groups: Array | None = None) 
     """Of balanced accuracy. A few images of a rare class often get the same answer from every run,
     and then show no variance. So one more of them is allowed to go either way."""
     if groups is None and not majority_share(labels):
-        return per_image_sample(correct * balancing(labels))
+        return replace(per_image_sample(correct * balancing(labels)), bounds=(0, 1))
     counts = np.unique(labels, return_counts=True)[1]
     cells, units = np.atleast_2d(correct).astype(float), np.arange(len(labels))
     found = _stratified_sample(cells, labels, units if groups is None else groups)
-    return replace(found, unseen=(len(counts) * (counts.min() + 1.0)) ** -2)
+    return replace(found, unseen=(len(counts) * (counts.min() + 1.0)) ** -2, bounds=(0, 1))
 
 
 def resampled_sample(values: Array, groups: Array | None = None) -> Sample:
@@ -121,23 +122,29 @@ def resampled_ece(confidence: Array, correct: Array, groups: Array | None = None
     return np.abs(resamples(correct.shape[1], groups) @ by_bin).sum(axis=-1)
 
 
-def share_interval(hits: Array, groups: Array | None = None) -> tuple[float, float]:
+def share_interval(hits: ArrayLike, groups: ArrayLike | None = None) -> tuple[float, float]:
     """Wilson's 95% interval for one run's share of hits; NaN without any image.
 
     With groups, the images count as fewer by their design effect, as by Korn and Graubard.
+
+    >>> [round(end, 3) for end in cnnvit.share_interval([True] * 9 + [False])]
+    [0.596, 0.982]
     """
-    if not (count := float(len(hits))):
+    hits = np.asarray(hits, np.float64)
+    count = float(len(hits))
+    if not count:
         return np.nan, np.nan
     share, z = hits.mean(), special.ndtri(1 - ALPHA / 2)
     if groups is not None:
-        sample = _stratified_sample(hits[None].astype(float), np.zeros(len(hits), int), groups)
+        groups = np.asarray(groups)
+        sample = _stratified_sample(hits[None], np.zeros(len(hits), int), groups)
         variance = sample.columns.var(ddof=1) / sample.images
         fewer = share * (1 - share) / variance if variance else len(set(groups))
         count = min(fewer, count)
         z = special.stdtrit(max(sample.freedom, 4), 1 - ALPHA / 2)
     reach = z * np.sqrt(count * share * (1 - share) + z**2 / 4)
     low, high = ((count * share + z**2 / 2 + side * reach) / (count + z**2) for side in (-1, 1))
-    return max(0, low), min(1, high)
+    return float(max(0, low)), float(min(1, high))
 
 
 def seed_sample(per_seed: ArrayLike) -> Sample:
@@ -177,13 +184,15 @@ def difference(a: Sample, b: Sample) -> Interval:
     reach = float(special.stdtrit(freedom, 1 - ALPHA / 2)) * error
     p_value = 2 * special.stdtr(freedom, -abs(estimate) / error) if error else estimate == 0
     covers_seeds = all(freedom for _, freedom in terms)
-    return Interval(estimate, estimate - reach, estimate + reach, float(p_value), covers_seeds)
+    low = max(estimate - reach, a.bounds[0] - b.bounds[1])
+    high = min(estimate + reach, a.bounds[1] - b.bounds[0])
+    return Interval(estimate, low, high, float(p_value), covers_seeds)
 
 
-def mean_interval(a: Sample, least: float = 0, most: float = np.inf) -> Interval:
-    """Of one model's own mean. It ends where the possible values do."""
-    found = difference(a, Sample(np.zeros(2), np.zeros_like(a.columns), 0.0, a.images))
-    return replace(found, low=max(found.low, least), high=min(found.high, most))
+def mean_interval(a: Sample) -> Interval:
+    """Of one model's own mean."""
+    zero = Sample(np.zeros(2), np.zeros_like(a.columns), 0.0, a.images, bounds=(0, 0))
+    return difference(a, zero)
 
 
 def difference_interval(a: ArrayLike, b: ArrayLike, groups: ArrayLike | None = None) -> Interval:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from cnnvit import metrics, places
-from cnnvit.analysis.evidence import Evidence
+from cnnvit.analysis.runs import StudyRuns
 from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 from cnnvit.records.formats import TimingRecord
@@ -36,17 +36,17 @@ def summarise(columns: dict[str, Array], labels: Array, classes: int) -> dict[st
     return {name: float(value) for name, value in figures.items() if value is not None}
 
 
-def results_table(evidence: Evidence) -> pd.DataFrame:
+def results_table(runs: StudyRuns) -> pd.DataFrame:
     rows = []
-    for arch, records in evidence.records.items():
-        runs = [(arch, evidence.dataset.name, record.job.seed) for record in records]
-        for run, record in zip(runs, records, strict=True):
+    for arch, records in runs.records.items():
+        names = [(arch, runs.dataset.name, record.job.seed) for record in records]
+        for run, record in zip(names, records, strict=True):
             for key, columns in record.scores.items():
-                figures = summarise(columns, evidence.labels[key[1:]], evidence.dataset.classes)
+                figures = summarise(columns, runs.labels[key[1:]], runs.dataset.classes)
                 rows += [(*run, *key, *figure) for figure in figures.items()]
-        for split in filter(evidence.families, ("validation", "test")):
-            means = evidence.corruption_scores(arch, split).mean(axis=1)
-            for run, mean in zip(runs, means, strict=True):
+        for split in filter(runs.corruptions, ("validation", "test")):
+            means = runs.corruption_scores(arch, split).mean(axis=1)
+            for run, mean in zip(names, means, strict=True):
                 rows.append((*run, "base", split, "corruptions", "top1", mean))
     return pd.DataFrame(rows, columns=COLUMNS)
 
@@ -58,16 +58,16 @@ def timing_figures(timing: TimingRecord) -> dict[str, float]:
     return dict(zip(TIMING_COLUMNS, figures, strict=True))
 
 
-def timing_table(evidence: Evidence) -> pd.DataFrame:
+def timing_table(runs: StudyRuns) -> pd.DataFrame:
     rows = [
         (
-            *(arch, evidence.dataset.name, record.job.seed),
+            *(arch, runs.dataset.name, record.job.seed),
             *(str(timing.hardware), timing.runtime, timing.precision, timing.settings.threads),
             *timing_figures(timing).values(),
         )
-        for occasion in evidence.timings
+        for occasion in runs.timings
         for arch, timings in occasion.items()
-        for record, timing in zip(evidence.records[arch], timings, strict=True)
+        for record, timing in zip(runs.records[arch], timings, strict=True)
     ]
     setting = ["hardware", "runtime", "precision", "threads"]
     return pd.DataFrame(rows, columns=[*COLUMNS[:3], *setting, *TIMING_COLUMNS])

@@ -104,7 +104,7 @@ class Audit:
 
     def contact_sheet(self, classes: slice = slice(None)) -> "Figure":
         """A row of training images for each class, or for some, such as `slice(40, 80)`."""
-        from cnnvit.report.figures.pictures import picture_rows
+        from cnnvit.report.pictures import picture_rows
 
         train, rows = self.data["train"], dict[str, Any]()
         for label, (name, count) in list(enumerate(self.counts.sum(axis=1).items()))[classes]:
@@ -114,7 +114,7 @@ class Audit:
 
     def show_families(self, count: int = 10) -> "Figure | None":
         """A row for some families, from the largest to the smallest; None if there are none."""
-        from cnnvit.report.figures.pictures import picture_rows
+        from cnnvit.report.pictures import picture_rows
 
         rows = {}
         for place in dict.fromkeys([0, *spread(len(self.families), count)[1:]]):
@@ -125,7 +125,7 @@ class Audit:
 
     def show_conflicts(self, pictures: slice = slice(None)) -> "Figure | None":
         """The pictures that carry two labels, or a slice of them; None if there are none."""
-        from cnnvit.report.figures.pictures import captioned
+        from cnnvit.report.pictures import captioned
 
         shown: list[str] = []
         for names in self.conflicts[pictures]:

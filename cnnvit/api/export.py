@@ -12,8 +12,7 @@ from pathlib import Path
 from shlex import quote
 
 from cnnvit.analysis.collect import collect
-from cnnvit.analysis.evidence import Evidence, Record
-from cnnvit.analysis.findings import Findings
+from cnnvit.analysis.runs import ScoredRun, StudyRuns
 from cnnvit.api.reuse import adopt
 from cnnvit.api.studies import fetch_images
 from cnnvit.data.pixels import READING
@@ -25,8 +24,8 @@ from cnnvit.records.resolved import source_of
 from cnnvit.records.run import WEIGHTS
 from cnnvit.records.store import Store
 from cnnvit.records.verify import without_weights
+from cnnvit.report.answer import recommendation
 from cnnvit.report.card import model_card
-from cnnvit.report.verdict import recommendation
 from cnnvit.study.datasets import NAMES
 from cnnvit.study.identity import Job
 from cnnvit.study.schema import FROZEN, Selection, Study
@@ -49,25 +48,25 @@ def export_one(
     told = adopt(store, store.possible_jobs(study))
     whole = study
     study = _trained_part(study, store, arch) if arch else study
-    evidence, *others = _on(collect(study, store), dataset)
+    runs, *others = _on(collect(study, store), dataset)
     if others:
-        names = ", ".join(each.dataset.name for each in (evidence, *others))
+        names = ", ".join(each.dataset.name for each in (runs, *others))
         raise Refusal(f"{study.name} has several data sets. Add --dataset with one of: {names}.")
     if study is not whole:
         told.append(f"{study.name} has not ended, so {arch} is not compared with other models.")
-    chosen, verdict = recommendation(Findings(evidence))
+    chosen, verdict = recommendation(runs)
     arch = arch or chosen
     if not arch:
         raise Refusal("\n".join([*verdict, "To export one all the same, name it with --arch."]))
     runtime = "int8" if int8 or study.selection.runtime == "int8" else "onnx"
-    job = _best_seed(evidence, arch, seed)
+    job = _best_seed(runs, arch, seed)
     study = _make_files(study, store, [job], (runtime,))
-    (evidence,) = _on(collect(study, store), job.dataset.name)
-    (record,) = (run for run in evidence.records[arch] if run.job.seed == job.seed)
+    (runs,) = _on(collect(study, store), job.dataset.name)
+    (record,) = (run for run in runs.records[arch] if run.job.seed == job.seed)
     failure = _export_of(store, record, runtime).failure
     if failure:
         raise Refusal(f"{job.title} has no {runtime} file: {failure}.")
-    _write(out, store, {"": (evidence, record, runtime)})
+    _write(out, store, {"": (runs, record, runtime)})
     done = f"Exported {job.title} ({runtime}), trained on {source_of(job.dataset)}."
     if arch != chosen:
         done += " It is not the study's choice."
@@ -105,14 +104,14 @@ def export_all(study: Study, store: Store, out: Path, dataset: str | None) -> li
     told = adopt(store, store.possible_jobs(study))
     chosen = _on(collect(study, store), dataset)
     _make_files(study, store, [run.job for e in chosen for run in e.all_records], runtimes)
-    folders: dict[str, tuple[Evidence, Record, str]] = {}
-    for evidence in _on(collect(study, store), dataset):
-        for record, runtime in ((run, r) for run in evidence.all_records for r in runtimes):
+    folders: dict[str, tuple[StudyRuns, ScoredRun, str]] = {}
+    for runs in _on(collect(study, store), dataset):
+        for record, runtime in ((run, r) for run in runs.all_records for r in runtimes):
             failure = _export_of(store, record, runtime).failure
             if failure:
                 told.append(f"{record.job.title} has no {runtime} file: {failure}.")
             else:
-                folders[f"{record.job.spec.folder_name}-{runtime}"] = evidence, record, runtime
+                folders[f"{record.job.spec.folder_name}-{runtime}"] = runs, record, runtime
     if not folders:
         raise Refusal("\n".join(told))
     _write(out, store, folders)
@@ -125,17 +124,17 @@ def _check(out: Path) -> None:
         raise Refusal(f"{out} exists and is not an empty folder. Give --out a new one.")
 
 
-def _on(every: list[Evidence], dataset: str | None) -> list[Evidence]:
-    names = [evidence.dataset.name for evidence in every]
+def _on(every: list[StudyRuns], dataset: str | None) -> list[StudyRuns]:
+    names = [runs.dataset.name for runs in every]
     if dataset not in (None, *names):
         raise Refusal(f"The study has no data set {dataset!r}. {nearest(dataset, names)}")
-    return [evidence for evidence in every if dataset in (None, evidence.dataset.name)]
+    return [runs for runs in every if dataset in (None, runs.dataset.name)]
 
 
-def _best_seed(evidence: Evidence, arch: str, seed: int | None) -> Job:
-    if seed not in (None, *evidence.study.seeds):
-        raise Refusal(f"The study has no seed {seed}. It has {list(evidence.study.seeds)}.")
-    best = evidence.best_run(arch).job
+def _best_seed(runs: StudyRuns, arch: str, seed: int | None) -> Job:
+    if seed not in (None, *runs.study.seeds):
+        raise Refusal(f"The study has no seed {seed}. It has {list(runs.study.seeds)}.")
+    best = runs.best_run(arch).job
     return best if seed is None else best.with_seed(seed)
 
 
@@ -161,7 +160,7 @@ def _make_files(study: Study, store: Store, jobs: list[Job], runtimes: tuple[str
     return study
 
 
-def _export_of(store: Store, record: Record, runtime: str) -> ExportRecord:
+def _export_of(store: Store, record: ScoredRun, runtime: str) -> ExportRecord:
     run = store.find(record.job)
     export = run.export(runtime)
     if not export or run.lacks_file(runtime):
@@ -172,19 +171,19 @@ def _export_of(store: Store, record: Record, runtime: str) -> ExportRecord:
     return export
 
 
-def _write(out: Path, store: Store, folders: dict[str, tuple[Evidence, Record, str]]) -> None:
+def _write(out: Path, store: Store, folders: dict[str, tuple[StudyRuns, ScoredRun, str]]) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     with writing(out), tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch:
-        for name, (evidence, record, runtime) in folders.items():
+        for name, (runs, record, runtime) in folders.items():
             export = _export_of(store, record, runtime)
             record = replace(record, exports=record.exports | {runtime: export})
-            about = _about(evidence, record, runtime)
+            about = _about(runs, record, runtime)
             folder = Path(scratch, name)
             folder.mkdir(exist_ok=True)
             shutil.copyfile(store.find(record.job).export_file(runtime), folder / script.MODEL)
             (folder / script.SCRIPT).write_bytes(standalone_script())
             (folder / script.ABOUT).write_bytes(about.encode())
-            (folder / CARD).write_bytes(model_card(evidence, record, runtime).encode())
+            (folder / CARD).write_bytes(model_card(runs, record, runtime).encode())
         Path(scratch, script.SCRIPT).write_bytes(standalone_script())
         out.mkdir(exist_ok=True)
         for made in list(Path(scratch).iterdir()):
@@ -201,7 +200,7 @@ def standalone_script() -> bytes:
     return re.sub(imports, source, inspect.getsource(script), flags=re.MULTILINE).encode()
 
 
-def _about(evidence: Evidence, record: Record, runtime: str) -> str:
+def _about(runs: StudyRuns, record: ScoredRun, runtime: str) -> str:
     job, export = record.job, record.exports[runtime]
     done = record.completion
     steps = job.spec.recipe.fed(done.normalisation).model_dump(
@@ -212,7 +211,7 @@ def _about(evidence: Evidence, record: Record, runtime: str) -> str:
     steps["depth"] = done.data.depth
     about = {
         "format": script.FORMAT,
-        "study": evidence.study.name,
+        "study": runs.study.name,
         "arch": job.arch,
         "seed": job.seed,
         "run": job.spec.id,
@@ -222,7 +221,7 @@ def _about(evidence: Evidence, record: Record, runtime: str) -> str:
         # An fp32 file that could not be scored gives the logits that PyTorch does.
         "temperature": record.temperatures.get(runtime, record.temperatures["base"]),
         "log_prior": done.log_prior or 0,
-        "timing": evidence.study.evaluation.timing.model_dump(),
-        "classes": evidence.data.classes,
+        "timing": runs.study.evaluation.timing.model_dump(),
+        "classes": runs.data.classes,
     }
     return json.dumps(about, indent=1, ensure_ascii=False) + "\n"

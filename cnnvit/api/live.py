@@ -81,13 +81,12 @@ class _Curves:
         self._draw()
 
     def _draw(self) -> None:
-        from cnnvit.report.figures.curves import learning_curves
-        from cnnvit.report.style import theme
+        from cnnvit.report.plot import learning_curves
 
         if self.waiting is not None:
             kept = best_epoch(self.waiting.to_dict("records"))
-            with theme():
-                self.show(learning_curves({self.label: [(self.waiting, kept)]}, [self.label]))
+            history = self.waiting.assign(model=self.label, seed=0)
+            self.show(learning_curves(history.assign(kept=history["epoch"] == kept)))
         self.drawn, self.waiting = time.monotonic(), None
 
 
@@ -110,7 +109,7 @@ def show_images(images: Any, titles: Any = ()) -> "Figure":
     >>> data = cnnvit.load_data("digits", cnnvit.load_study("demo").recipe)
     >>> figure = cnnvit.show_images(data["test"][:8].images, data["test"][:8].labels)
     """
-    from cnnvit.report.figures.pictures import captioned
+    from cnnvit.report.pictures import captioned
 
     pixels = np.asarray(getattr(images, "images", images))
     if pixels.shape[3:] != (3,) or not 0 < len(pixels) <= MOST_IMAGES:

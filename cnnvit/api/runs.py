@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from cnnvit.analysis.guessing import SPLITS, Answers, guessers, tries
+from cnnvit.analysis.chance import beats_chance
 from cnnvit.analysis.results import summarise
 from cnnvit.errors import Refusal, calmly, clock, counted, nearest
 from cnnvit.metrics import Array, majority_share, spread
 from cnnvit.records import run as files
-from cnnvit.records.store import open_study
+from cnnvit.records.resolved import open_study
 from cnnvit.records.verify import restart_notice, verify
 from cnnvit.study.arguments import checked
 from cnnvit.study.datasets import NAMES, DataName
@@ -25,6 +25,7 @@ from cnnvit.study.values import Seed
 if TYPE_CHECKING:
     from torch import nn
 
+SPLITS = ("validation", "test")
 COLUMNS = ["label", "prediction", "correct", "confidence", "rank", "nll", "brier"]
 SCORES = ["top1", "balanced_top1", "ece", "nll", "brier"]
 
@@ -87,17 +88,11 @@ class Run:
 
         Its `normalisation` has the mean and deviation that its inputs need.
         """
-        import torch
-
         from cnnvit.evaluation.review import check
-        from cnnvit.evaluation.scorer import load_model
+        from cnnvit.evaluation.scorer import fitted_model
 
-        with torch.random.fork_rng(devices=[]):
-            check([(self.job, self._finished)])
-            model = load_model(self.job, self.record)
-        model.normalisation = self.record.recipe().normalisation  # type: ignore[assignment]
-        model.log_prior = self.record.completion().log_prior  # type: ignore[assignment]
-        return model
+        check([(self.job, self._finished)])
+        return fitted_model(self.job, self.record)
 
     @checked
     def predictions(self, split: str = "test", condition: str = "clean") -> pd.DataFrame:
@@ -151,14 +146,12 @@ class Run:
         """Whether it is shown to do better than guessing; None for a trial."""
         if self.job.trial:
             return None
-        frames = {split: self.predictions(split) for split in SPLITS}
-        held, test = (frame["prediction"].to_numpy()[None] for frame in frames.values())
-        answers = Answers(held, test, (tries(self.history, len(self.job.study.trials)),))
-        labels = {split: frame["label"].to_numpy() for split, frame in frames.items()}
-        groups = {
-            split: frame["group"].to_numpy() for split, frame in frames.items() if "group" in frame
-        }
-        return not guessers({self.job.arch: answers}, labels, groups=groups)
+        frames = [self.predictions(split) for split in SPLITS]
+        return beats_chance(
+            [frame["correct"].to_numpy()[None] for frame in frames],
+            [frame["label"].to_numpy() for frame in frames],
+            [frame["group"].to_numpy() if "group" in frame else None for frame in frames],
+        )
 
     @checked
     def train(
@@ -181,7 +174,6 @@ class Run:
         elif self.record.lost_checkpoint:
             print(restart_notice(job))
         with (
-            torch.random.fork_rng(devices=[]),
             calmly("The finished epochs are saved. Run it again, and it goes on from there."),
             closing(train_run(job, self.record, machine, on_epoch)) as attempt,  # and its lock
         ):
@@ -229,7 +221,7 @@ def load_run(
     job = jobs[dataset or next(iter(jobs))].with_seed(seed)
     if not (record := store.find(job)).is_complete:
         done = [s for s in study.seeds if store.find(job.with_seed(s)).is_complete]
-        others = f" The finished seeds are {done}." * bool(done)
+        others = f" The finished seeds are {done}." if done else ""
         raise Refusal(f"{job.title} has not been trained: `cnnvit run` the study.{others}")
     verify(record, job.spec)
     return Run(job, record)

@@ -1,7 +1,13 @@
 """`cnnvit report`: executes the report notebooks and gathers what they made in one folder."""
 
 import shutil
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
 
 import pandas as pd
 
@@ -9,26 +15,19 @@ from cnnvit import places
 from cnnvit.analysis.results import timing_table, write_csv
 from cnnvit.errors import Refusal, writing
 from cnnvit.lock import locked
-from cnnvit.pipeline.execute import REPORT, Kernels, shipped
+from cnnvit.pipeline.execute import REPORT, Kernel, Kernels
 from cnnvit.records.copies import copy_record, holds
 from cnnvit.records.files import write_atomic
 from cnnvit.records.resolved import publish_resolved, write_resolved
 from cnnvit.records.store import Store
 from cnnvit.records.verify import verify
+from cnnvit.report.notebooks import file_stem, notebook_path, parameters_of, shipped_notebooks
 from cnnvit.study.datasets import DataName, is_other_data
 from cnnvit.study.schema import Study
 
-NOTEBOOKS = ("aggregate", "gallery", "robustness", "select")
-UNPUBLISHED = ("gallery",)  # it shows the data set's own images
+GALLERY = "gallery"  # it shows the data set's own images
 ESSAY = "essay"  # a page of its own, for a study that bears it out
-NOT_BORNE_OUT = "The essay says that"  # how its refusal of any other study starts
-OPTIONAL = [
-    "mistakes*.csv",
-    "figures/*",
-    "tables/*",
-    f"{ESSAY}.html",
-    *(f"{n}.ipynb" for n in (*NOTEBOOKS, ESSAY)),
-]
+OPTIONAL = ["mistakes*.csv", "figures/*", "tables/*", f"{ESSAY}.html"]  # and executed notebooks
 BULKY = (".pdf", ".ipynb")  # left out of a published report, to save room in the repository
 
 
@@ -66,7 +65,8 @@ def _deliver(staged: Path, target: Path, left_out: tuple[str, ...], tidy: bool) 
     made = [file.relative_to(staged) for file in files]
     for name in made:
         write_atomic(target / name, (staged / name).read_bytes())
-    for old in [file for pattern in OPTIONAL for file in target.glob(pattern) if tidy]:
+    executed = [f"{path.stem}*.ipynb" for path in places.SHIPPED.glob("notebooks/*.ipynb")]
+    for old in [file for pattern in OPTIONAL + executed for file in target.glob(pattern) if tidy]:
         if old.is_file() and old.relative_to(target) not in made:
             old.unlink()
     shutil.rmtree(staged)
@@ -93,43 +93,119 @@ def _publish_records(study: Study, store: Store, folder: Path) -> None:
 
 def _execute(study: Study, store: Store, staged: Path, publish: bool, kernels: Kernels) -> str:
     """Leaves the whole report in `staged`, and returns the answer."""
-    names = [name for name in NOTEBOOKS if not (publish and name in UNPUBLISHED)]
-    resolved = write_resolved(study, store, staged.with_suffix(".json"))
-    parameters = {"study": str(resolved), "runs": str(store.folder), "out": str(staged)}
-    first, second = kernels.first(2, REPORT)
-    started = {}
-    for name in names:
-        kernel = first if name == "aggregate" else second
-        started[name] = kernel.execute(shipped(name), staged / f"{name}.ipynb", parameters, 1)
-    if study.budget and len(study.models) == 2:  # or there is no such story to tell
-        unsaved = parameters | {"out": None}  # its figures are the report's
-        started[ESSAY] = first.execute(shipped(ESSAY), staged / f"{ESSAY}.ipynb", unsaved, 1)
-
-    # Only now, so that the notebooks do not wait for these imports.
-    from cnnvit.report.page import compacted, read_notebook, render_page, to_html
+    pool = kernels.first(2, REPORT)
+    # Only now, so that the kernels do not wait for these imports.
     from cnnvit.report.report import load_report
 
-    report = load_report(study, store.folder)
-    timings = (timing_table(findings.evidence) for findings in report.findings)
-    staged.mkdir(exist_ok=True)
-    write_csv(report.results, staged / "results.csv")
-    write_csv(pd.concat(timings), staged / "timing.csv")
+    resolved = write_resolved(study, store, staged.with_suffix(".json"))
+    parameters = {"study": str(resolved), "runs": str(store.folder), "out": str(staged)}
+    executions = _executions(study, staged, parameters, publish)
+    with _executing(executions, pool) as futures:
+        report = load_report(study, store.folder)
+        staged.mkdir(exist_ok=True)
+        write_csv(report.results, staged / "results.csv")
+        write_csv(pd.concat(map(timing_table, report.by_dataset)), staged / "timing.csv")
+        answer = str(report.answer)
 
-    def finish(name: str) -> str | None:
-        output = staged / f"{name}.ipynb"
-        if str(started[name].exception()).startswith(NOT_BORNE_OUT):
-            output.unlink()
-            return None
-        started[name].result()
-        part = to_html(read_notebook(output, study))
-        return compacted(part) if publish else part
+    from cnnvit.report.page import has_failed
 
-    answer = str(report.answer)
-    parts = {name: finish(name) for name in started}
-    if essay := parts.get(ESSAY):
-        page = render_page(study, essay, ("report.html", "The full report"))
-        (staged / f"{ESSAY}.html").write_bytes(page.encode())
-    link = (f"{ESSAY}.html", "The short story") if essay else None
-    body = "\n".join(filter(None, map(parts.get, names)))
-    (staged / "report.html").write_bytes(render_page(study, body, link).encode())
+    done = []
+    for execution, future in zip(executions, futures, strict=True):
+        if future.exception() and has_failed(execution.output, "premises"):
+            execution.output.unlink()  # the study does not bear out the essay
+        else:
+            future.result()
+            done.append(execution)
+    _write_pages(study, done, staged, publish)
     return answer
+
+
+@dataclass(frozen=True)
+class Execution:
+    notebook: str
+    output: Path
+    parameters: dict[str, Any]
+
+
+def _executions(
+    study: Study, staged: Path, parameters: dict[str, Any], publish: bool
+) -> list[Execution]:
+    """In the order of the page. A published one gets none of the data set's own images."""
+    names = list(study.report_notebooks) or shipped_notebooks(study, study.datasets)
+    if not study.report_notebooks and not study.candidates:
+        names.append(GALLERY)
+        if study.budget and len(study.models) == 2:  # or there is no such story to tell
+            names.append(ESSAY)
+
+    found = []
+    for name in names:
+        if publish and name == GALLERY:
+            continue
+        own, stem, declared = dict(parameters), Path(name).stem, parameters_of(name)
+        if name == ESSAY:
+            own["out"] = None  # its figures are the report's
+        if publish and "pictures" in declared:
+            own["pictures"] = False
+        if "dataset" not in declared or len(study.datasets) == 1:
+            found.append(Execution(name, staged / f"{stem}.ipynb", own))
+            continue
+        for dataset in study.datasets:
+            output = staged / f"{file_stem(stem, dataset.name)}.ipynb"
+            found.append(Execution(name, output, own | {"dataset": dataset.name}))
+    return found
+
+
+@contextmanager
+def _executing(executions: list[Execution], kernels: list[Kernel]) -> Iterator[list[Future[None]]]:
+    """Each takes the next kernel that is free. When the block ends, all have ended."""
+    idle: SimpleQueue[Kernel] = SimpleQueue()
+    for kernel in kernels:
+        idle.put(kernel)
+
+    def execute(each: Execution) -> None:
+        kernel = idle.get()
+        try:
+            kernel.execute(notebook_path(each.notebook), each.output, each.parameters, 1).result()
+        finally:
+            idle.put(kernel)
+
+    workers = ThreadPoolExecutor(len(kernels))
+    try:
+        futures = [workers.submit(execute, each) for each in executions]
+        yield futures
+        wait(futures)
+    finally:
+        workers.shutdown(wait=False, cancel_futures=True)
+
+
+def _write_pages(study: Study, executions: list[Execution], staged: Path, publish: bool) -> None:
+    from cnnvit.report.page import notes_section, read_notebook, render_page, sections
+
+    named = study.name if study.path.parent.name == "params" else study.path.name
+    page, essay = [], []
+    for each in executions:
+        dataset = each.parameters.get("dataset")
+        shown = {"study": named, "dataset": dataset} if dataset else {"study": named}
+        found = sections(read_notebook(each.output, shown), compact=publish)
+        if each.notebook == ESSAY:
+            essay = found
+            continue
+        for section in found:
+            if dataset and section.heading:  # or the page would be as long again for each
+                section.folded = each.notebook != "aggregate" or section is not found[0]
+                section.heading += f" ({dataset})"
+        page += found
+    notes = notes_section(study)
+    if notes.parts:
+        page.insert(1, notes)
+
+    links = {"../index.html": "All studies"} if publish else {}
+    if publish and study.baseline:
+        baseline = Path(study.baseline).stem
+        links[f"../{baseline}/report.html"] = f"Its baseline, {baseline}"
+    paths = [dataset.path for dataset in study.datasets if dataset.path and not publish]
+    if essay:
+        html = render_page(study, essay, {"report.html": "The full report"} | links)
+        (staged / f"{ESSAY}.html").write_bytes(html.encode())
+        links = {f"{ESSAY}.html": "The short story"} | links
+    (staged / "report.html").write_bytes(render_page(study, page, links, paths).encode())

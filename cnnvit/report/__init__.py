@@ -1,1 +1,1 @@
-"""Findings in; sentences, tables and figures out."""
+"""What the report notebooks are given, and the page that is made of them."""

@@ -1,107 +1,36 @@
-"""A study's report as an object: its choice, and its sections, tables and figures by name."""
+"""A study's report as an object: its answer, its what-ifs, and what its notebooks show."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from html import escape
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from pydantic import ValidationError
 
 from cnnvit import places
-from cnnvit.analysis.findings import Findings
-from cnnvit.analysis.handover import read_findings
-from cnnvit.analysis.robustness import by_class
-from cnnvit.errors import Refusal, nearest
-from cnnvit.records.store import open_study
-from cnnvit.report.blocks import Block, Plot, Prose, Section, Table
-from cnnvit.report.sections import (
-    accuracy,
-    answer,
-    choice,
-    confidence,
-    deployment,
-    gallery,
-    mistakes,
-    overview,
-    provenance,
-    published,
-    robustness,
-    screen,
-    training,
-)
-from cnnvit.report.style import Figure, looks
-from cnnvit.report.verdict import cautions, in_short, stated
+from cnnvit.analysis.collect import collect
+from cnnvit.errors import Refusal, writing
+from cnnvit.records.resolved import open_study
+from cnnvit.report import notebooks
+from cnnvit.report.answer import CRITERIA, answer, in_short
+from cnnvit.report.display import Kind, Paragraph, Prose, Table, flat, paragraphs
+from cnnvit.report.frames import Frames, Unknown
+from cnnvit.report.notebooks import Replay, Shown
 from cnnvit.study.arguments import checked
-from cnnvit.study.load import explain, merge
+from cnnvit.study.datasets import CREDITS, TITLES, is_other_data
+from cnnvit.study.load import baselines, explain, merge
 from cnnvit.study.schema import Study, StudyFile
 from cnnvit.study.stages import all_stages
 
-Named = TypeVar("Named", Table, Plot)
-Maker = Callable[[list[Findings]], Iterable[Block]]
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-
-def _each(section: Callable[[Findings], Iterable[Block]]) -> Maker:
-    """A section about one data set -> the same for each of a study's, under their names."""
-
-    def made(every: list[Findings]) -> Iterator[Block]:
-        if len(every) == 1:
-            yield from section(every[0])
-            return
-        for findings in every:
-            name = findings.evidence.dataset.name
-            for place, block in enumerate(section(findings)):
-                if isinstance(block, Prose) and block.kind == "question":
-                    block = replace(block, text=f"{block.text} ({name})")
-                elif place == 0:
-                    yield Prose(name, "heading")
-                yield block if isinstance(block, Prose) else replace(block, dataset=name)
-
-    return made
-
-
-def _answer(every: list[Findings]) -> Iterator[Block]:
-    note = answer.notes(every[0].evidence.study)
-    yield from (*note[:1], *answer.overall(every), *_each(answer.answer)(every), *note[1:])
-
-
-SECTIONS: dict[str, Maker] = {
-    "answer": _answer,
-    "screen": _each(screen.screen),
-    "overview": overview.data_sets,
-    "pretraining": overview.pretraining,
-    "sizes": _each(overview.sizes),
-    "budgets": _each(training.budgets),
-    "learning-curves": _each(training.curves),
-    "runtime": _each(training.runtime),
-    "trials": _each(training.search),
-    "accuracy": _each(accuracy.accuracy),
-    "differences": _each(accuracy.differences),
-    "classes": _each(accuracy.classes),
-    "confusion": _each(mistakes.confusion),
-    "noise-sweep": _each(robustness.noise_sweep),
-    "corruptions": _each(robustness.corruptions),
-    "collapse": _each(robustness.collapse),
-    "batchnorm": _each(robustness.adaptation),
-    "groups": _each(robustness.coarse_groups),
-    "confusions": _each(robustness.confusions),
-    "score": _each(choice.score),
-    "flips": _each(choice.flips),
-    "wins": _each(choice.acceptability),
-    "pareto": _each(choice.pareto),
-    "calibration": _each(confidence.calibration),
-    "thresholds": _each(confidence.abstaining),
-    "runtimes": _each(deployment.speeds),
-    "exports": _each(deployment.accuracies),
-    "verdicts": _each(deployment.verdicts),
-    "reproduction": published.reproduction,
-    "baseline": _each(published.baseline),
-    "appendix": published.appendix,
-    "limits": _each(provenance.limits),
-    "provenance": _each(provenance.provenance),
-    "gallery": _each(gallery.failures),
-}
+HINT = (
+    "Ask for report.tables[name], report.figure(name), report.results or "
+    "report.select(weights={...}). report.tables lists the tables."
+)
 
 
 @checked
@@ -113,94 +42,73 @@ def load_report(
 ) -> "Report":
     """Reads and checks a study's records, or refuses with every reason. It needs no torch or data.
 
-    `dataset` keeps one of several data sets. With `out`, each section that is asked for also
-    saves its figures and tables in that folder.
+    `dataset` keeps one of several data sets. With `out`, `report.show` also saves each figure and
+    table in that folder.
 
     >>> report = cnnvit.load_report("paper")
     >>> report.choice
     'cnn'
     """
-    findings = read_findings(*open_study(study, runs))
-    report = Report(findings, places.in_project(out) if out else None)
+    report = Report(collect(*open_study(study, runs)), places.in_project(out) if out else None)
     return report if dataset is None else report.on(dataset)
 
 
-@dataclass(frozen=True, eq=False)
-class Report:
+@dataclass(frozen=True, eq=False, repr=False)
+class Report(Frames):
     """What `load_report` returns. Nothing is computed or drawn until it is asked for."""
 
-    findings: list[Findings]  # one for each data set
     out: Path | None = None
-    _made: dict[str, Section] = field(default_factory=dict, init=False)
+    is_part: bool = False  # whether it is about one of several data sets
+    _gathered: list[Shown] | None = None  # where `show` puts things while a notebook is replayed
+    _replays: dict[tuple[str, str], Replay] = field(default_factory=dict, init=False)
 
     @property
-    def study(self) -> Study:
-        return self.findings[0].evidence.study
-
-    @property
-    def datasets(self) -> list[str]:
-        return [findings.evidence.dataset.name for findings in self.findings]
-
-    @property
-    def choice(self) -> str | None:
-        """The arch to use, or None where no model can be recommended."""
-        first, *others = {findings.verdict.arch for findings in self.findings}
-        if others:
-            raise self._which("The choice", "choice")
-        return first
-
-    @property
-    def answer(self) -> Section:
+    def answer(self) -> Prose:
         """Which model to use, how sure that is and why. `str` of it is what the command prints."""
-        return self.section("answer")
+        found = [] if self.is_part else paragraphs(self.study.note or "", "note")[:1]
+        if len(self.datasets) == 1:
+            return Prose([*found, *answer(self.choices[0])])
+        found.append(Paragraph(self.summary, "answer"))
+        for name, choice in zip(self.datasets, self.choices, strict=True):
+            found += [Paragraph(name, "heading"), *answer(choice)]
+        return Prose(found)
 
     @property
-    def results(self) -> pd.DataFrame:
-        """Every figure of every run, one to a row, as in results.csv."""
-        return pd.concat([findings.results for findings in self.findings], ignore_index=True)
+    def summary(self) -> str:
+        """The choice in a few words."""
+        told = list(map(in_short, self.choices))
+        if len(told) == 1:
+            return told[0]
+        each = "; ".join(f"on {n} it is {t}" for n, t in zip(self.datasets, told, strict=True))
+        if len({choice.arch for choice in self.choices}) > 1:
+            return f"The choice depends on the data: {each}."
+        return f"The choice is the same on every data set: {each}."
 
     @property
-    def tables(self) -> "Tables":
-        """DataFrames by name, as in tables/*.csv. Several data sets get a Data column."""
-        return Tables(self)
+    def data_title(self) -> str:
+        name = self._one("data_title").dataset.name
+        return TITLES.get(name, name)
 
     @property
-    def mistakes(self) -> pd.DataFrame:
-        """The test images that the chosen run gets wrong, likeliest wrong labels first."""
-        if self.findings[1:]:
-            raise self._which("The list of mistakes", "mistakes")
-        return mistakes.mistakes_table(self.findings[0])
+    def credit(self) -> str:
+        """Who made the data, where it is built in."""
+        return CREDITS.get(self.dataset.name, "")
+
+    @property
+    def notes(self) -> list[str]:
+        """Where the runs were not all made by the same code or on the same hardware."""
+        return list(self._one("notes").notes)
+
+    @property
+    def criterion_names(self) -> dict[str, str]:
+        return dict(CRITERIA)
 
     @property
     def colours(self) -> dict[str, str]:
         """Each model's colour in the report's figures, by its label."""
-        return {label: look["color"] for label, look in looks(self.study.labels.values()).items()}
+        from cnnvit.report.style import colours_of
 
-    @checked
-    def figure(self, name: str) -> Figure:
-        """A new Matplotlib Figure, which is yours to restyle.
-
-        >>> figure = cnnvit.load_report("paper").figure("accuracy")
-        >>> figure.axes[0].get_title()
-        'Clean top-1 (%)'
-        """
-        first, *_ = self._find(Plot, name)
-        if first.dataset:
-            raise self._which("This figure", f"figure({name!r})")
-        return first.new_figure()
-
-    @checked
-    def section(self, name: str) -> Section:
-        """One part of the report: its sentences, tables and figures, as the page shows them.
-
-        >>> print(cnnvit.load_report("paper").section("noise-sweep"))
-        The lead passes from CNN to ViT near σ = 0.023.
-        """
-        if name not in SECTIONS:
-            raise Unknown("section", name, SECTIONS)
-        if self.out:
-            self._section(name).save(self.out)
-        return self._section(name)
+        return colours_of(self.study.labels.values())
 
     @checked
     def on(self, dataset: str) -> "Report":
@@ -211,7 +119,10 @@ class Report:
         """
         if dataset not in self.datasets:
             raise Unknown("data set", dataset, self.datasets)
-        return Report([self.findings[self.datasets.index(dataset)]], self.out)
+        if len(self.datasets) == 1:
+            return self
+        runs = self.by_dataset[self.datasets.index(dataset)]
+        return replace(self, by_dataset=[runs], is_part=True)
 
     @checked
     def select(self, **keys: Any) -> "Report":
@@ -234,63 +145,151 @@ class Report:
                 "select: these runs lack the scores under corruptions that this choice needs. Put "
                 "the keys under `selection` in a study file, and `cnnvit run` it."
             )
-        return Report([findings.what_if(changed.selection) for findings in self.findings])
+        under = [runs.under(changed.selection) for runs in self.by_dataset]
+        return Report(under, is_part=self.is_part)
+
+    @property
+    def tiers(self) -> dict[str, "Report"]:
+        """A report on each tier's models; empty unless the study has several tiers."""
+        return {name: Report([tier.runs]) for name, tier in self._choice("tiers").tiers.items()}
+
+    @property
+    def unscaled(self) -> "Report":
+        """The report with calibration scored before temperature scaling, as publications do."""
+        return Report([runs.changed(unscaled=True) for runs in self.by_dataset])
+
+    def is_data_of(self, study: Study) -> bool:
+        """Whether these are the images that a study names, and not others in their place."""
+        if study.path != self.study.path and study.data != self.study.data:
+            return False
+        return self.dataset.name in study.data or not is_other_data(study, [self.dataset])
+
+    @property
+    def baselines(self) -> list[tuple[Study, "Report | None"]]:
+        """The baseline, then its own, each with its report if it has one on these test images."""
+        runs, found = self._one("baselines"), []
+        images = runs.dataset.digest, runs.data.split_digest
+        for study in baselines(self.study):
+            report = None
+            with suppress(Refusal):
+                for other in collect(*open_study(study, runs.store.folder)):
+                    if (other.dataset.digest, other.data.split_digest) == images:
+                        report = Report([other])
+            found.append((study, report))
+        return found
+
+    def say(self, text: str, kind: Kind = "plain") -> None:
+        """Shows sentences in a notebook, and so on the page. "question" starts a section there."""
+        from IPython.display import display
+
+        for paragraph in paragraphs(text, kind) if self._gathered is None else ():
+            display(paragraph, metadata={"section": text} if kind == "question" else None)
+
+    def show(
+        self, thing: "pd.DataFrame | Figure", name: str, caption: str = "", **how: Any
+    ) -> None:
+        """Shows a table or a figure over its caption, and saves it by this name under `out`.
+
+        A table takes `floats` (as ".2f"), `formats` by column, `folded`, and the most `rows`.
+        """
+        dataset = self.datasets[0] if self.is_part else ""
+        stem = notebooks.file_stem(name, dataset)
+        if isinstance(thing, pd.DataFrame):
+            if self._gathered is None:
+                self._show_table(Table(flat(thing), caption, **how), name, stem)
+            else:
+                self._gathered.append(Shown("table", name, dataset, flat(thing)))
+            return
+
+        from cnnvit.report.style import keep_text
+
+        keep_text(thing)
+        thing.set_label(name)
+        if self._gathered is None:
+            self._show_figure(thing, caption, stem)
+        else:
+            self._gathered.append(Shown("figure", name, dataset, thing))
+
+    def _show_table(self, table: Table, name: str, stem: str) -> None:
+        from IPython.display import display
+
+        if table.rows:
+            display(table)
+        if self.out:
+            with writing(self.out):  # people open the mistakes, so they lie beside the page
+                table.save(self.out if name == "mistakes" else self.out / "tables", stem)
+
+    def _show_figure(self, figure: "Figure", caption: str, stem: str) -> None:
+        from IPython.display import Image, display
+
+        from cnnvit.report.style import png, save_pdf
+
+        picture, width = png(figure), round(100 * figure.get_figwidth())
+        shown = Image(picture, width=width, alt=caption or figure.get_label())
+        display(shown, Paragraph(caption, "caption"))
+        if self.out:
+            with writing(self.out):
+                (self.out / "figures").mkdir(parents=True, exist_ok=True)
+                (self.out / f"figures/{stem}.png").write_bytes(picture)
+                save_pdf(figure, self.out / f"figures/{stem}.pdf")
+
+    @property
+    def tables(self) -> "Tables":
+        """The shipped notebooks' tables by name. Several data sets get a Data column."""
+        return Tables(self)
 
     @checked
-    def by_class(self, condition: str = "clean") -> pd.DataFrame:
-        """Each class's test top-1 (%) as a mean over seeds, under a condition of `results`.
+    def figure(self, name: str):  # type: ignore[no-untyped-def]  # or matplotlib would load now
+        """One of the shipped notebooks' figures, as a new Matplotlib Figure to restyle.
 
-        >>> cnnvit.load_report("paper").by_class("fog:3").shape
-        (100, 2)
+        >>> figure = cnnvit.load_report("paper").figure("accuracy")
+        >>> figure.axes[0].get_title()
+        'Clean top-1 (%)'
         """
-        if self.findings[1:]:
-            raise self._which("The list of classes", f"by_class({condition!r})")
-        evidence = self.findings[0].evidence
-        if ("test", condition) not in evidence.labels:
-            raise Unknown("condition", condition, dict.fromkeys(c for _, c in evidence.labels))
-        return by_class(evidence, condition)
+        first, *_ = self._find("figure", name)
+        if first.dataset:
+            self._one(f"figure({name!r})")
+        return first.thing
 
-    def _section(self, name: str) -> Section:
-        if name not in self._made:
-            self._made[name] = Section(list(SECTIONS[name](self.findings)))
-        return self._made[name]
+    def _shown(self, kind: str, name: str | None = None) -> Iterator[list[Shown]]:
+        """For each notebook that may show a thing of this name, what it does show."""
+        own = notebooks.shipped_notebooks(self.study, [runs.dataset for runs in self.by_dataset])
+        for notebook in dict.fromkeys([*own, *notebooks.COMPARING, "gallery"]):
+            if not notebooks.may_show(notebook, kind, name):
+                continue
+            found: list[Shown] = []
+            is_for_each = "dataset" in notebooks.parameters_of(notebook)
+            for dataset in self.datasets if is_for_each else [""]:
+                replay = self._replay(notebook, dataset)
+                found += replay.shown if kind == "table" else replay.figures(name)
+            yield found
 
-    def _names(self, kind: type[Named]) -> list[str]:
-        blocks = (block for name in SECTIONS for block in self._section(name).blocks)
-        return list(dict.fromkeys(block.name for block in blocks if isinstance(block, kind)))
+    def _replay(self, notebook: str, dataset: str) -> Replay:
+        if (notebook, dataset) not in self._replays:
+            replay = Replay(notebook)
+            report = replace(self, _gathered=replay.shown)
+            replay.run(report.on(dataset) if dataset else report)
+            self._replays[notebook, dataset] = replay
+        return self._replays[notebook, dataset]
 
-    def _find(self, kind: type[Named], name: str) -> list[Named]:
-        """One for each data set. Most are in the section of their name, so that is made first."""
-        for section in sorted(SECTIONS, key=lambda section: section != name):
-            blocks = self._section(section).blocks
-            if found := [b for b in blocks if isinstance(b, kind) and b.name == name]:
+    def _names(self, kind: str) -> list[str]:
+        return list(dict.fromkeys(each.name for found in self._shown(kind) for each in found))
+
+    def _find(self, kind: str, name: str) -> list[Shown]:
+        """One for each data set."""
+        for shown in self._shown(kind, name):
+            found = [each for each in shown if each.name == name]
+            if found:
                 return found
-        raise Unknown("table" if kind is Table else "figure", name, self._names(kind))
-
-    def _which(self, what: str, asked: str) -> Refusal:
-        typed = " or ".join(f"report.on({name!r}).{asked}" for name in self.datasets)
-        return Refusal(f"{what} depends on the data set. Ask for {typed}.")
+        raise Unknown(kind, name, self._names(kind))
 
     def __repr__(self) -> str:
-        choices = "; ".join(dict.fromkeys(map(in_short, self.findings)))
+        choices = "; ".join(dict.fromkeys(map(in_short, self.choices)))
         return f"<Report of {self.study.name}. Choice: {choices}>"
 
     def _repr_html_(self) -> str:
-        told = _each(lambda findings: (*stated(findings), *cautions(findings)))(self.findings)
-        asks = {
-            "report.tables[name]": ", ".join(self._names(Table)),
-            "report.figure(name)": ", ".join(self._names(Plot)),
-            "report.answer": "the answer in full, with its picture",
-            "report.select(weights={...})": "the report under your own weights or limits",
-            **({"report.on(name)": ", ".join(self.datasets)} if self.findings[1:] else {}),
-        }
-        title = Prose(self.study.title or self.study.name, "heading")
-        note = answer.notes(self.study)[:1]
-        prose = "".join(b._repr_html_() for b in (title, *note, *told) if isinstance(b, Prose))
-        items = "".join(
-            f"<li><code>{ask}</code>: {escape(text)}</li>" for ask, text in asks.items()
-        )
-        return f"{prose}<ul>{items}</ul>"
+        title = Paragraph(self.study.title or self.study.name, "heading")
+        return Prose([title, *self.answer.paragraphs, Paragraph(HINT, "caption")])._repr_html_()
 
 
 @dataclass(frozen=True, eq=False)
@@ -298,29 +297,21 @@ class Tables(Mapping[str, pd.DataFrame]):
     report: Report
 
     def __getitem__(self, name: str) -> pd.DataFrame:
-        found = self.report._find(Table, name)
-        if not found[0].dataset:
-            return found[0].data
-        together = pd.concat({table.dataset: table.data for table in found}, names=["Data"])
+        found = self.report._find("table", name)
+        if len(self.report.datasets) == 1 or not found[0].dataset:
+            return found[0].thing.copy()
+        together = pd.concat({each.dataset: each.thing for each in found}, names=["Data"])
         return together.reset_index("Data").reset_index(drop=True)
 
+    def __contains__(self, name: object) -> bool:
+        shown = self.report._shown("table", str(name))
+        return any(each.name == name for found in shown for each in found)
+
     def __iter__(self) -> Iterator[str]:
-        return iter(self.report._names(Table))
+        return iter(self.report._names("table"))
 
     def __len__(self) -> int:
-        return len(self.report._names(Table))
+        return len(self.report._names("table"))
 
     def __repr__(self) -> str:
         return f"<Tables: {', '.join(self)}>"
-
-
-class Unknown(Refusal, KeyError):
-    """A name that the report lacks. As a KeyError, it lets `in` and `get` work on the tables."""
-
-    def __init__(self, kind: str, name: str, known: Iterable[str]) -> None:
-        guess = nearest(name, known := list(known))
-        guess = f" {guess}" if guess.endswith("?") else ""
-        super().__init__(f"This report has no {kind} {name!r}.{guess} It has: {', '.join(known)}.")
-
-    def __str__(self) -> str:
-        return self.args[0]  # a KeyError would put it in quotes

@@ -57,6 +57,7 @@ class Appendix(Frozen):
 
 
 class Publication(Frozen):
+    source: Text | None = None  # its title and authors
     setting: Text
     claims: Annotated[tuple[Claim, ...], Field(min_length=1)]
     labels: dict[Text, Text] = Field(default_factory=dict)  # of models that this study may lack

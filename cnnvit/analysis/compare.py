@@ -1,11 +1,13 @@
 """Compares models from their per-image results alone, wherever those were made."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_float_dtype, is_numeric_dtype
 
 from cnnvit import metrics
-from cnnvit.analysis import comparisons
+from cnnvit.analysis.comparisons import MEASURES, differences, differences_table
 from cnnvit.analysis.intervals import (
     Sample,
     balanced_sample,
@@ -51,13 +53,15 @@ def compare(models: dict[str, pd.DataFrame | list[pd.DataFrame]]) -> pd.DataFram
     shared = [column for column in OPTIONAL if all(column in frame for frame in frames.values())]
     for title, frame in frames.items():
         _check_columns(title, frame, shared)
+        _check_one_seed(title, frame)
     _check_same_images(frames)
-    if alone := [name for name, own in seeds.items() if len(own) == 1]:
+    alone = [name for name, own in seeds.items() if len(own) == 1]
+    if alone:
         print(f"With one seed of {' and '.join(alone)}, this leaves out how much training varies.")
     groups = next((pd.factorize(f["group"])[0] for f in frames.values() if "group" in f), None)
     samples = {name: _samples(own, shared, groups) for name, own in seeds.items()}
     by_measure = pd.DataFrame(samples).to_dict("index")
-    return comparisons.differences_table(comparisons.compare(by_measure.items()))
+    return differences_table([each for each in differences(by_measure) if each.is_best])
 
 
 def _samples(
@@ -73,7 +77,7 @@ def _samples(
             samples["ece"] = resampled_sample(resampled_ece(values, correct, groups), groups)
         else:
             samples[column] = per_image_sample(values, groups)
-    return samples
+    return {name: replace(own, bounds=(0, MEASURES[name].most)) for name, own in samples.items()}
 
 
 def _correct(frame: pd.DataFrame) -> Array:
@@ -107,6 +111,27 @@ def _check_columns(title: str, frame: pd.DataFrame, optional: list[str]) -> None
             raise Refusal(
                 f"compare: {title} has impossible values of {column!r}. Drop that column, or "
                 "compute it from probabilities between 0 and 1."
+            )
+
+
+def _check_one_seed(title: str, frame: pd.DataFrame) -> None:
+    """Seeds that are stacked would count as more images, and narrow every interval."""
+    columns = frame.reset_index(allow_duplicates=True)
+    signs = {"its index repeats": frame.index.has_duplicates}
+    if isinstance(frame.index, pd.MultiIndex):  # as from pd.concat with keys
+        inner = frame.index.droplevel(0)
+        parts = frame.index.get_level_values(0).nunique()
+        signs["its inner index repeats"] = parts > 1 and len(inner) == parts * inner.nunique()
+    for name in ("path", "file"):
+        if name in frame:
+            signs[f"its {name}s repeat"] = frame[name].duplicated().any()
+    if "seed" in columns:
+        signs["it has several seeds"] = len(set(columns["seed"].to_numpy().flat)) > 1
+    for sign, is_seen in signs.items():
+        if is_seen:
+            raise Refusal(
+                f"compare: {title} seems to hold images more than once, as {sign}. Give a list "
+                "with one frame for each seed, and in each a row for each image."
             )
 
 

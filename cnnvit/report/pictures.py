@@ -1,5 +1,6 @@
 """Figures of the images themselves."""
 
+import math
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
@@ -7,7 +8,7 @@ from itertools import zip_longest
 import numpy as np
 
 from cnnvit.metrics import Array
-from cnnvit.report.style import WIDTH_INCHES, Figure, panels, theme
+from cnnvit.report.style import WIDTH_INCHES, Figure, keep_text, theme
 
 LETTERS_A_ROW = 120  # that fit across a figure
 
@@ -21,14 +22,18 @@ def captioned(
     """Images of (size, size, 3), uint8 or 0-1, with a title above each and a note below."""
     titles, notes, letters = list(titles)[: len(images)], list(notes), LETTERS_A_ROW // columns
     height = WIDTH_INCHES / columns * images[0].shape[0] / images[0].shape[1]
+    height += 0.6 if any(notes) else 0.2
+    rows = math.ceil(len(images) / columns)
     with theme():
-        figure, axes = panels(max(len(images), columns), height + 0.15 + 0.4 * any(notes), columns)
+        figure = Figure((WIDTH_INCHES, rows * height + 0.2), layout="constrained")
+        axes = figure.subplots(rows, columns, squeeze=False).flat
         for axis, image, title, note in zip_longest(axes, images, titles, notes):
             axis.set(xticks=[], yticks=[], frame_on=False)
             if image is not None:
                 axis.imshow(image, interpolation="nearest" if len(image) < 64 else "auto")
                 axis.set_title(_fitted(title, letters), size=8)
-                axis.set_xlabel(_fitted(note, letters + letters // 6), size=7)
+                axis.set_xlabel(_fitted(note, letters), size=8)
+    keep_text(figure)
     return figure
 
 
@@ -48,6 +53,7 @@ def picture_rows(rows: Mapping[str, Sequence[Array] | Array], columns: int) -> F
         axis.set(xticks=[], frame_on=False)
         axis.tick_params(length=0, labelsize=9)
         axis.grid(False)
+    keep_text(figure)
     return figure
 
 

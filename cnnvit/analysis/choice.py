@@ -1,0 +1,180 @@
+"""Which model to use, and how sure that is. Whatever names a model has it from `choose`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import pandas as pd
+
+from cnnvit import metrics
+from cnnvit.analysis.comparisons import Difference, differences
+from cnnvit.analysis.criteria import (
+    balanced_on,
+    criteria_by_run,
+    is_above_chance,
+    sample,
+    score_sample,
+)
+from cnnvit.analysis.intervals import Sample
+from cnnvit.analysis.runs import StudyRuns
+from cnnvit.analysis.selection import COLUMN, broken_limits, utilities
+from cnnvit.records.timings import noise
+
+# Few images or seeds cannot separate anything, so a tie alone must not give accuracy away.
+MOST_GIVEN_UP = 0.05
+MOST_OF_LEAD = 0.2  # of the leader's lead over guessing
+# The costs in the order in which they decide, and up to what ratio two count as the same.
+SAME_COST = {"latency_ms": 1.2, "macs": 1.05, "params": 1.05}
+GUESSING = "it is not shown to do better than guessing"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one ranking, by the score or by balanced accuracy."""
+
+    arch: str | None = None  # None if no model can be recommended
+    tied: list[str] = field(default_factory=list)  # best first, `arch` included; empty if no tie
+    leads: list[Difference] = field(default_factory=list)  # the leader against each other
+    cheapest: str | None = None  # of those that tie in accuracy
+    cheapest_by: list[str] = field(default_factory=list)  # the costs that made it so, in turn
+
+    @property
+    def unproven(self) -> list[Difference]:
+        """Against models that are too far behind for a tie, but may be as good."""
+        return [lead for lead in self.leads if lead.is_tie and lead.rival not in self.tied]
+
+
+@dataclass(frozen=True)
+class Choice:
+    runs: StudyRuns
+    criteria: pd.DataFrame  # a row for each arch: means over seeds, `above_chance` and `available`
+    excluded: dict[str, list[str]]  # each ineligible model's reasons
+    utilities: pd.DataFrame  # of the eligible models, for each criterion that has a weight
+    differences: list[Difference]  # every pair on every measure, corrected together
+    tiers: dict[str, "Choice"]  # empty unless there are several
+    outcome: Outcome
+
+    @property
+    def arch(self) -> str | None:
+        return self.outcome.arch
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {name: getattr(self.runs.study.selection.weights, name) for name in self.utilities}
+
+    @property
+    def parts(self) -> pd.DataFrame:
+        """What each criterion adds to each eligible model's score."""
+        return self.utilities * pd.Series(self.weights, dtype=float)
+
+
+def choose(runs: StudyRuns) -> Choice:
+    """Applies the study's limits, and then ranks by its weights or else by balanced accuracy."""
+    rule = runs.study.selection
+    unavailable = runs.unavailable(rule.runtime)
+    criteria = criteria_by_run(runs).groupby(level=0, sort=False).mean()
+    criteria["above_chance"] = [is_above_chance(runs, a, runs.variant(a)) for a in runs.archs]
+    criteria["available"] = [arch not in unavailable for arch in runs.archs]
+
+    excluded = {}
+    for arch, model in criteria.to_dict("index").items():
+        if arch in unavailable:
+            excluded[arch] = [unavailable[arch]]
+        elif not model["above_chance"]:
+            excluded[arch] = [GUESSING]
+        elif broken_limits(model, rule):
+            excluded[arch] = broken_limits(model, rule)
+
+    # A criterion that was not measured is left out, and the other weights are not rescaled.
+    weights = {name: w for name, w in rule.weights.used.items() if COLUMN[name] in criteria}
+    values = utilities(criteria.drop(index=list(excluded)), rule.reference)[list(weights)]
+    scores = {}
+    if runs.is_weighted:
+        scores = {arch: score_sample(runs, arch, row, weights) for arch, row in values.iterrows()}
+
+    tiers = {}
+    if len(runs.study.tiers) > 1:
+        tiers = {str(name): choose(runs.among(own)) for name, own in runs.study.tiers.items()}
+    found = _all_differences(runs, criteria, scores)
+    choice = Choice(runs, criteria, excluded, values, found, tiers, Outcome())
+    return replace(choice, outcome=_by_score(choice) if runs.is_weighted else _by_accuracy(choice))
+
+
+def is_noisy(runs: StudyRuns) -> bool:
+    return bool(runs.timed and noise(runs.timed))
+
+
+def _all_differences(
+    runs: StudyRuns, criteria: pd.DataFrame, scores: dict[str, Sample]
+) -> list[Difference]:
+    """On test images, but for the score, which is on the selection's split."""
+    ece = "scaled_ece" if runs.is_scaled else "ece"
+    measures = ["clean", "balanced", "noise", "corruption", ece, "nll", "brier"]
+    if not runs.majority_share:
+        measures.remove("balanced")
+    if not runs.corruptions():
+        measures.remove("corruption")
+    samples = {name: {arch: sample(runs, name, arch) for arch in runs.archs} for name in measures}
+    for arch in criteria.index[~criteria["above_chance"]]:
+        del samples[ece][arch]  # whoever knows nothing is easily well calibrated
+    if len(runs.study.seeds) > 1:  # one seed has no spread to judge a latency by
+        samples["latency_ms"] = {arch: sample(runs, "latency_ms", arch) for arch in runs.timed}
+    found = differences(samples | {"score": scores})
+    noisy = is_noisy(runs)
+    return [replace(each, is_noisy=noisy and each.measure == "latency_ms") for each in found]
+
+
+def _by_score(choice: Choice) -> Outcome:
+    """The highest score is taken, in a tie too: it has weighed the costs already."""
+    leads = [each for each in choice.differences if each.measure == "score" and each.is_best]
+    if not leads:
+        return Outcome(next(iter(choice.utilities.index), None))
+    leader = leads[0].leader
+    if is_noisy(choice.runs):  # a lead that is owed to such timings alone is a tie
+        rest = choice.parts.drop(columns="latency", errors="ignore").sum(axis=1)
+        for place, each in enumerate(choice.differences):
+            if each.measure == "score" and rest[each.rival] >= rest[each.leader]:
+                choice.differences[place] = replace(each, is_noisy=True)
+        leads = [each for each in choice.differences if each.measure == "score" and each.is_best]
+    rivals = [lead.rival for lead in leads if lead.is_tie]
+    return Outcome(leader, [leader, *rivals] if rivals else [], leads)
+
+
+def _by_accuracy(choice: Choice) -> Outcome:
+    runs, rule = choice.runs, choice.runs.study.selection
+    contenders = [arch for arch in runs.archs if arch not in choice.excluded]
+    scored_tiers = [tier for tier in choice.tiers.values() if tier.runs.is_weighted]
+    for tier in scored_tiers:  # only its own choice goes on
+        contenders = [a for a in contenders if a == tier.arch or a not in tier.runs.archs]
+
+    samples = {arch: balanced_on(runs, arch, rule.split, runs.variant(arch)) for arch in contenders}
+    costs = choice.criteria.drop(columns="latency_ms") if is_noisy(runs) else choice.criteria
+    outcome = rank_by_accuracy(samples, costs, metrics.guessing(runs.labels[rule.split, "clean"]))
+    if rule.ties == "most-accurate" and outcome.leads:
+        outcome = replace(outcome, arch=outcome.leads[0].leader)
+
+    # Winning across the tiers does not settle a tie within one.
+    within = [a for tier in scored_tiers if tier.arch == outcome.arch for a in tier.outcome.tied]
+    return replace(outcome, tied=list(dict.fromkeys([*outcome.tied, *within])))
+
+
+def rank_by_accuracy(samples: Mapping[str, Sample], costs: pd.DataFrame, chance: float) -> Outcome:
+    """Takes the cheapest of the models that tie with the most accurate.
+
+    `samples` has each one's balanced accuracy, and `costs` a row for each.
+    """
+    leads = [each for each in differences({"balanced": samples}) if each.is_best]
+    if not leads:
+        return Outcome(next(iter(samples), None))
+    leader, best = leads[0].leader, leads[0].means[0]
+    most = min(MOST_GIVEN_UP, MOST_OF_LEAD * max(0, best - chance)) + 1e-9
+    rivals = [lead.rival for lead in leads if lead.is_tie and lead.interval.estimate <= most]
+
+    left, decided = [leader, *rivals], []
+    for cost, ratio in SAME_COST.items():
+        if cost in costs:
+            own = costs.loc[left, cost]
+            cheap = list(own.index[own <= ratio * own.min()])
+            if len(cheap) < len(left):
+                left = cheap
+                decided.append(cost)
+    return Outcome(left[0], [leader, *rivals] if rivals else [], leads, left[0], decided)

@@ -1,0 +1,240 @@
+"""The choice in words: the same in the terminal, the page, the explorer and an export's card."""
+
+from collections.abc import Iterator
+from shlex import quote
+
+from cnnvit import metrics
+from cnnvit.analysis.choice import Choice, choose, is_noisy
+from cnnvit.analysis.comparisons import MEASURES, Difference
+from cnnvit.analysis.intervals import ALPHA
+from cnnvit.analysis.runs import MATCHED, StudyRuns
+from cnnvit.analysis.tables import RUNTIMES
+from cnnvit.errors import counted
+from cnnvit.records.formats import TimingRecord
+from cnnvit.records.timings import setting
+from cnnvit.report.display import Paragraph, listing
+from cnnvit.report.expectation import cautions, is_ready, not_ready, what_to_expect
+from cnnvit.study.datasets import is_other_data
+
+BALANCED = MEASURES["balanced"]
+CRITERIA = {
+    "clean": "clean accuracy",
+    "noise": "noisy accuracy",
+    "corruption": "corruption accuracy",
+    "calibration": "calibration",
+    "latency": "latency",
+    "params": "size",
+}
+COSTS = {
+    "latency_ms": "measured latency ({:.3g} ms)",
+    "macs": "multiply-accumulates ({:,.0f} an image)",
+    "params": "parameters ({:,.0f})",
+}
+
+
+def recommendation(runs: StudyRuns) -> tuple[str | None, list[str]]:
+    """The chosen arch, or None, and the paragraphs that say so, with their cautions."""
+    choice = choose(runs)
+    return choice.arch, [paragraph.text for paragraph in answer(choice)]
+
+
+def answer(choice: Choice) -> Iterator[Paragraph]:
+    runs, study = choice.runs, choice.runs.study
+    if runs.dataset.name not in study.data and is_other_data(study, [runs.dataset]):
+        own = listing(study.data)
+        yield Paragraph(f"Run on {runs.dataset.name}, in place of the study's own {own}.", "note")
+
+    sentences = list(_verdict(choice))
+    if choice.tiers:
+        sentences.insert(0, "Across the size tiers:")
+    if choice.arch and not is_ready(runs, choice.arch):
+        yield Paragraph(" ".join(not_ready(runs, choice.arch)), "answer")
+        yield Paragraph(" ".join(["If you need one all the same:", *sentences]))
+    else:
+        yield Paragraph(" ".join(sentences), "answer")
+    if choice.arch:
+        yield Paragraph(" ".join(what_to_expect(choice, choice.arch)))
+    for name, tier in choice.tiers.items():
+        yield Paragraph(" ".join([f"Within {name}:", *_verdict(tier)]), "item")
+    for caution in cautions(runs):
+        yield Paragraph(caution, "note")
+
+
+def in_short(choice: Choice) -> str:
+    """For a table's cell."""
+    outcome, label = choice.outcome, choice.runs.label
+    if outcome.arch is None:
+        return "none"
+    if outcome.tied:
+        others = listing(label(arch) for arch in outcome.tied if arch != outcome.arch)
+        return f"{label(outcome.arch)}, in a tie with {others}"
+    if outcome.unproven:
+        return f"{label(outcome.arch)}, by an unproven lead"
+    return label(outcome.arch)
+
+
+def where(timing: TimingRecord) -> str:
+    kind = "GPU" if timing.hardware.accelerator else "CPU"
+    return f"in {RUNTIMES[timing.runtime]} on a {kind} ({timing.hardware})"
+
+
+def _verdict(choice: Choice) -> Iterator[str]:
+    runs, outcome, label = choice.runs, choice.outcome, choice.runs.label
+    if outcome.arch is None and not choice.criteria["above_chance"].any():
+        yield from _guessing(runs)
+        return
+    if outcome.arch is None:
+        yield "No model is eligible, so none is recommended."
+    elif outcome.tied and (runs.is_weighted or runs.study.selection.ties == "cheapest"):
+        yield f"It is a tie between {listing(map(label, outcome.tied))}."
+        yield f"Take {label(outcome.arch)}, {_tie_break(choice)}."
+    elif outcome.tied or outcome.unproven:
+        yield f"Choose {label(outcome.arch)}, though its lead is not proven."
+    elif outcome.leads:
+        yield f"Choose {label(outcome.arch)}."
+        luck = "luck" if len(runs.study.seeds) > 1 else "the luck of the images"
+        yield f"Its lead is too large to be {luck}."
+    elif len(choice.excluded) + 1 < len(runs.archs):
+        yield f"Choose {label(outcome.arch)}, as no other tier has an eligible model."
+    elif runs.study.candidates and not choice.excluded:
+        yield f"Choose {label(outcome.arch)}."
+    else:
+        yield f"Choose {label(outcome.arch)}, the only eligible model."
+
+    if outcome.leads:
+        yield from _scores(choice) if runs.is_weighted else _accuracies(choice)
+    if not choice.tiers:  # or each tier says its own
+        for arch, reasons in choice.excluded.items():
+            yield f"{label(arch)} is excluded: {'; '.join(reasons)}."
+    if len(runs.archs) > 1 and runs.study.budget and not runs.is_matched:
+        yield f"Sizes that differ by over {MATCHED - 1:.0%} do not count as a matched budget."
+    yield from _timing(choice)
+    yield from _candidates(runs)
+
+
+def _guessing(runs: StudyRuns) -> Iterator[str]:
+    labels, units = runs.labels["test", "clean"], runs.units()
+    best = max(metrics.balanced_top1(labels, runs.scores(arch)) for arch in runs.archs)
+    images = counted(len(labels), "test image")
+    if units is not None:
+        images += f" in {counted(len(set(units)), 'group')} of related photos"
+    yield "No model is shown to do better than guessing, so none is recommended."
+    yield (
+        f"On {images}, the best balanced accuracy (the mean over classes) is {best:.1%}, where "
+        f"guessing gets {metrics.guessing(labels):.1%}. On so few, that may be luck."
+        if best > metrics.guessing(labels)
+        else f"On {images}, none is above the {metrics.guessing(labels):.1%} that guessing gets."
+    )
+
+
+def _tie_break(choice: Choice) -> str:
+    outcome = choice.outcome
+    if choice.runs.is_weighted:
+        return "which scores highest"
+    if outcome.cheapest_by:
+        return f"the cheapest by {_costs(choice)}"
+    for tier in choice.tiers.values():
+        if tier.runs.is_weighted and tier.outcome.tied == outcome.tied:
+            return "which scores highest in their tier"
+    return "as it is at least as accurate and they cost about the same"
+
+
+def _costs(choice: Choice) -> str:
+    own = choice.criteria.loc[choice.outcome.cheapest]
+    return " and then by ".join(COSTS[c].format(own[c]) for c in choice.outcome.cheapest_by)
+
+
+def _why_tied(lead: Difference) -> Iterator[str]:
+    """An interval is for one comparison, so it can leave out zero in a tie."""
+    if lead.is_noisy:
+        return
+    if lead.interval.p_value < ALPHA:
+        yield "With so many comparisons, that may be chance."
+    if lead.seeds_needed:
+        yield f"About {lead.seeds_needed} seeds for each model would settle it."
+    elif lead.interval.covers_seeds:
+        yield "More seeds would not settle it on these images."
+
+
+def _scores(choice: Choice) -> Iterator[str]:
+    first, label = choice.outcome.leads[0], choice.runs.label
+    runtime = choice.runs.study.selection.runtime
+    weighed = listing([CRITERIA[criterion] for criterion in choice.weights] or ["nothing"])
+    if runtime != "eager":
+        weighed += f" in {RUNTIMES[runtime]}"
+    yield (
+        f"Weighing {weighed}, {label(first.leader)} scores {first.means[0]:.4f} and "
+        f"{label(first.rival)} {first.means[1]:.4f}, a margin of "
+        f"{MEASURES['score'].gap(first.interval)}."
+    )
+    tied = [lead for lead in choice.outcome.leads if lead.is_tie]
+    if tied:
+        yield from _why_tied(tied[0])
+        return
+    gaps = choice.parts.loc[first.leader] - choice.parts.loc[first.rival]
+    largest, share = gaps.idxmax(), gaps.max() / gaps.sum()
+    if share > 1:
+        instead = label(choice.parts.drop(columns=largest).sum(axis=1).idxmax())
+        yield f"It rests on {CRITERIA[largest]}: without that, {instead} would lead."
+    else:
+        yield f"The largest part of it, {share:.0%}, comes from {CRITERIA[largest]}."
+
+
+def _accuracies(choice: Choice) -> Iterator[str]:
+    outcome, runs, label = choice.outcome, choice.runs, choice.runs.label
+    split = runs.study.selection.split
+    shown = next((lead for lead in outcome.leads if lead.rival == outcome.arch), outcome.leads[0])
+    ours, theirs = map(BALANCED.value, shown.means)
+    yield (
+        f"In balanced accuracy (the mean over classes) on {split} images, {label(shown.leader)} "
+        f"has {ours} and {label(shown.rival)} {theirs}, a gap of {BALANCED.gap(shown.interval)}."
+    )
+    if shown.rival == outcome.arch:
+        most = min(shown.interval.high, 1 - metrics.guessing(runs.labels[split, "clean"]))
+        yield f"So taking {label(shown.rival)} may cost up to {100 * most:.1f} points."
+    if shown.is_tie and runs.study.selection.ties == "cheapest":
+        yield from _why_tied(shown)
+    if outcome.cheapest != outcome.arch:
+        yield (
+            f"Of the models that tie with it, {label(outcome.cheapest)} is the cheapest by "
+            f"{_costs(choice)}. To take that, add --arch {quote(str(outcome.cheapest))} to "
+            "`cnnvit export`."
+        )
+    behind = [f"{label(each.rival)} ({BALANCED.value(each.means[1])})" for each in outcome.unproven]
+    if behind:
+        yield f"Not proven worse, but too far behind to take: {listing(behind)}."
+
+
+def _timing(choice: Choice) -> Iterator[str]:
+    runs, rule = choice.runs, choice.runs.study.selection
+    if runs.is_weighted:
+        matters = bool(choice.arch and rule.weights.latency)
+    else:
+        matters = bool(choice.outcome.tied and rule.ties == "cheapest")
+    left_out = f"Latency is left out of the {'score' if runs.is_weighted else 'choice'}"
+    decides = runs.is_weighted or "latency_ms" in choice.outcome.cheapest_by
+    if runs.timed and matters and is_noisy(runs):
+        yield "The machine was too noisy to rank their latencies."
+    elif runs.timed and matters and decides:
+        yield f"Latency was measured {where(setting(runs.timed))}."
+    elif not runs.timed and runs.timings and (rule.hardware or matters):
+        asked = RUNTIMES[rule.runtime] + (f" on {rule.hardware!r}" if rule.hardware else "")
+        yield f"{left_out}, as no single timing fits {asked}."
+        known = listing(sorted({where(setting(occasion)) for occasion in runs.timings}))
+        yield f"The runs were timed {known}."
+    elif not runs.timed and matters:
+        yield f"{left_out}, as no one machine has timed every run."
+
+
+def _candidates(runs: StudyRuns) -> Iterator[str]:
+    candidates = runs.study.candidates
+    tried = [each for each in candidates if each.images]
+    if len(tried) > 1:
+        yield f"In all, {len(tried)} models were tried."
+    over = [each for each in candidates if each.fate == "over a limit"]
+    if over:
+        many = f"{len(over)} models, such as " if len(over) > 1 else ""
+        yield f"The limits ruled out {many}{over[0].label} ({over[0].reason})."
+    missing = [each.label for each in candidates if each.fate == "not loaded"]
+    if missing:
+        yield f"Not tried, as the weights could not be loaded: {listing(missing)}."
