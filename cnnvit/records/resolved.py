@@ -23,6 +23,10 @@ from cnnvit.study.load import load_study, with_flags
 from cnnvit.study.schema import Study
 
 BINDING = "datasets.json"
+UNSEARCHED = (
+    "Related photos were not looked for when these runs were made, so the scores may be too high. "
+    "`cnnvit run` looks for them, and trains again if the split changes."
+)
 
 
 def write_resolved(study: Study, store: Store, file: Path, by_command: bool = True) -> Path:
@@ -126,7 +130,8 @@ def resolutions(study: Study, store: Store, by_command: bool = False) -> Iterato
                 )
     for binding in _bindings(study, [store.study_folder(study)]):
         if not _is_of_a_namesake(binding, study):
-            yield _bound(study, binding)
+            earlier = _bound(study, binding)
+            yield earlier.on(map(_doubted, earlier.datasets))
     if all(name in BUILT_IN for name in study.data):
         yield study.on(BUILT_IN[name] for name in study.data)
     else:
@@ -197,6 +202,12 @@ def _is_of_a_namesake(binding: DataBinding, study: Study) -> bool:
         if then.name == today.name and are_both_there and not then.samefile(today):
             return True
     return False
+
+
+def _doubted(dataset: DataName) -> DataName:
+    if dataset.is_published:
+        return dataset
+    return dataset.model_copy(update={"doubts": (*dataset.doubts, UNSEARCHED)})
 
 
 def _bound(study: Study, binding: DataBinding) -> Study:

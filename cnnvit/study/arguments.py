@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 from pydantic import ConfigDict, ValidationError, create_model
 
 from cnnvit.errors import Refusal, nearest
+from cnnvit.interrupts import whole_imports
 from cnnvit.study.recipe import Recipe
 
 Arguments = ParamSpec("Arguments")
@@ -61,7 +62,8 @@ def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
                     raise refusal(f"{key} must be a {kind.__name__}, not {found}.") from None
             raise refusal(f"{key} cannot be {reprlib.repr(given[key])}: {told}.") from None
         bound.arguments.update({key: getattr(coerced, key) for key in given})
-        return function(*bound.args, **bound.kwargs)
+        with whole_imports():
+            return function(*bound.args, **bound.kwargs)
 
     return call
 

@@ -61,6 +61,7 @@ def test_a_screened_study_reports_and_exports_without_its_images(tmp_path, capsy
     then = pd.read_csv(stored / "funnel-results.csv")
     pd.testing.assert_frame_equal(report.results, then, check_dtype=False, atol=1e-9)
     assert report.choice == "small-frozen" and report.study.exclude == ("other",)
+    assert "Related photos were not looked for" in str(report.answer)
     fates = [candidate.fate for candidate in report.study.candidates]
     assert fates == ["finalist", "behind", "over a limit"]
     assert main(["export", str(study), "--runs", str(runs), "--out", str(tmp_path / "model")]) == 0

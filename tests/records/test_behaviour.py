@@ -19,7 +19,7 @@ from cnnvit.errors import Refusal
 from cnnvit.evaluation import review
 from cnnvit.evaluation.scorer import load_model
 from cnnvit.evaluation.stages import evaluate
-from cnnvit.pipeline.plan import Plan, resolve
+from cnnvit.pipeline.plan import Plan
 from cnnvit.records import run as files
 from cnnvit.records.formats import Completion
 from cnnvit.records.store import Store
@@ -52,10 +52,9 @@ def finish(study, store):
     return job, store.own(job)
 
 
-def checked(study, store, retrain=False):
-    plan = Plan(resolve(study, [], store), store, retrain)
-    settle(store, store.possible_jobs(plan.study), retrain)
-    return plan
+def left_to_train(study, store, retrain=False):
+    settle(store, store.possible_jobs(study), retrain)
+    return Plan(study, store, retrain).to_train()
 
 
 def export(study, store, out):
@@ -89,11 +88,11 @@ def test_a_changed_import_is_refused_everywhere(tmp_path, own, capsys, changed):
         with pytest.raises(Refusal, match=r"(?s)net seed 11: .*--retrain"):
             step(noisier, runs=store.folder)
     with pytest.raises(Refusal, match="net seed 11"):
-        checked(study, store)
+        left_to_train(study, store)
     assert export(study, store, tmp_path / "out") == 1 and "--retrain" in capsys.readouterr().err
     assert contents(run.folder) == before and not (tmp_path / "out").exists()
 
-    assert checked(study, store, retrain=True).to_train() == [job]
+    assert left_to_train(study, store, retrain=True) == [job]
     (aside,) = store.folder.glob("outdated/*/*")
     assert contents(aside) == before
 
@@ -103,7 +102,7 @@ def test_a_refactored_import_keeps_the_runs_and_exports(tmp_path, own):
     (tmp_path / "parts/blocks.py").write_text(
         "from torch import nn\nclass Act(nn.Module):\n    forward = lambda _, x: x.clamp(min=0)"
     )
-    assert checked(study, store, retrain=True).to_train() == []
+    assert left_to_train(study, store, retrain=True) == []
     code, told = command(
         *CNNVIT, "export", study.path, "--runs", store.folder, "--out", tmp_path / "o"
     )
@@ -123,7 +122,7 @@ def test_an_edit_of_the_models_own_file_keeps_its_runs_if_it_behaves_alike(
     study, store, old, run = own
     (tmp_path / "nets.py").write_text(NETS.replace(*edit))
     (job,) = store.jobs(study)
-    assert job.spec.id != old.spec.id and checked(study, store).to_train() == [job] * (not kept)
+    assert job.spec.id != old.spec.id and left_to_train(study, store) == [job] * (not kept)
     assert run.is_complete
     if kept:
         assert store.own(job).checked(files.WEIGHTS) == run.checked(files.WEIGHTS)
