@@ -6,6 +6,7 @@ seen. It travels in the state dict's metadata, which `torch.save` keeps.
 
 from typing import Any
 
+import torch
 from pydantic import ConfigDict
 from torch import nn
 
@@ -50,7 +51,8 @@ def attach(model: nn.Module, record: TrainingRecord) -> None:
 
 def carry_records(model: nn.Module) -> None:
     """From now on, the model's record is saved and loaded with its state dict."""
-    if "training_record" not in vars(model):
+    takes_hooks = not isinstance(model, torch.jit.ScriptModule)
+    if takes_hooks and "training_record" not in vars(model):
         vars(model)["training_record"] = None
         model.register_state_dict_post_hook(_save_record)
         model.register_load_state_dict_pre_hook(_load_record)
@@ -85,7 +87,7 @@ def expected_normalisation(model: nn.Module, recipe: Recipe) -> Normalisation | 
     if _is_pretrained_by_timm(model):
         config = vars(model)["pretrained_cfg"]
         repeats = 3 // len(config["mean"])  # a checkpoint of grey images has one value
-        return Normalisation(mean=[*config["mean"]] * repeats, std=[*config["std"]] * repeats)
+        return Normalisation(mean=config["mean"] * repeats, std=config["std"] * repeats)
     if recipe.normalisation == RAW_PIXELS:  # for a wrapper that normalises them itself
         return None
 

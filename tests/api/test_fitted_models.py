@@ -108,10 +108,12 @@ def test_the_record_survives_the_state_dict(data, folder, tmp_path, monkeypatch,
         cnnvit.evaluate(fresh, resplit, OTHER_SPLIT)
 
 
-def test_a_wrapped_or_pruned_model_keeps_its_inputs(data):
+def test_a_wrapped_scripted_or_pruned_model_keeps_its_inputs(data):
     model = fitted(ours, data)
     wanted = cnnvit.evaluate(model, data, RECIPE)
     pd.testing.assert_frame_equal(cnnvit.evaluate(nn.Sequential(model), data, OTHER_MEAN), wanted)
+    scripted = cnnvit.evaluate(torch.jit.script(model), data, OTHER_MEAN)
+    pd.testing.assert_frame_equal(scripted, wanted, atol=1e-5)
     model.head.bias.data[0] = 0
     assert cnnvit.evaluate(model, data, OTHER_MEAN).equals(cnnvit.evaluate(model, data, RECIPE))
 
