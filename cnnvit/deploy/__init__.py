@@ -1,5 +1,1 @@
 """ONNX and int8 files, their timings, and export folders with the script that they carry."""
-
-import os
-
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -28,6 +28,7 @@ from cnnvit.data.pixels import SUFFIXES, UNREADABLE, is_litter, normalised, pict
 from cnnvit.stopwatch import TURNS, Model, own_peak_mib, take_turns
 
 # ONNX Runtime sends usage data to Microsoft unless this is set before it is first imported.
+# cnnvit does the same as it loads, but an export runs without cnnvit.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 FORMAT = 1
