@@ -51,8 +51,8 @@ class Match:
         else:
             advice = "Free more arguments, or raise budget.tolerance."
             told = f"No match. {advice} The nearest has {costs}"
-        pairs = (f"{name}: {json.dumps(value)}" for name, value in self.args.items())
-        return f"{told}:\n  args: {{{', '.join(pairs)}}}"
+        entries = (f"{name}: {json.dumps(value)}" for name, value in self.args.items())
+        return f"{told}:\n  args: {{{', '.join(entries)}}}"
 
 
 @checked

@@ -62,7 +62,8 @@ def _proposals(
     steps = np.zeros(len(start), int)  # a width may have to be a multiple of the heads
     for place in range(len(start)):
         for step in range(1, LONGEST_STEP + 1):
-            yield (moved := _moved(start, place, step))
+            moved = _moved(start, place, step)
+            yield moved
             if moved in made:
                 steps[place] = step if made[moved] != made[start] else 0
                 break
@@ -75,7 +76,8 @@ def _proposals(
         visited.add(here)
         slopes = np.zeros((len(start), 2))
         for place in map(int, np.flatnonzero(steps)):
-            yield (moved := _moved(here, place, int(steps[place])))
+            moved = _moved(here, place, int(steps[place]))
+            yield moved
             if moved in made:
                 rise = np.log(np.divide(made[moved], made[here]))
                 slopes[place] = rise / np.log(moved[place] / here[place])
