@@ -33,7 +33,7 @@ def complete_study(study, store):
     """What `cnnvit run` does before it reports, in this process."""
     from cnnvit.deploy.exports import export_runs
     from cnnvit.deploy.latency import time_runs
-    from cnnvit.evaluation.stages import evaluate
+    from cnnvit.evaluation.evaluate import evaluate
     from cnnvit.study.stages import all_stages
 
     runs = [(job, train(job, store)) for job in store.jobs(study)]

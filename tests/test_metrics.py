@@ -6,7 +6,7 @@ from sklearn import metrics as oracle
 
 from cnnvit import metrics
 from cnnvit.analysis import calibration
-from cnnvit.evaluation.stages import fit_temperature
+from cnnvit.evaluation.evaluate import fit_temperature
 from cnnvit.records.run import rounded
 
 SEEDS = st.integers(0, 2**16)

@@ -161,7 +161,7 @@ class Run:
         import torch
 
         from cnnvit.api.live import show_progress
-        from cnnvit.evaluation.stages import evaluate
+        from cnnvit.evaluation.evaluate import evaluate
         from cnnvit.training.attempt import train_run
         from cnnvit.training.device import choose_machine
 

@@ -20,8 +20,8 @@ from cnnvit.data.cache import prepare
 from cnnvit.data.dataset import is_cached, open_dataset, resolve_data
 from cnnvit.deploy.latency import time_runs
 from cnnvit.errors import Refusal, counted
+from cnnvit.evaluation.evaluate import evaluate
 from cnnvit.evaluation.review import check
-from cnnvit.evaluation.stages import evaluate
 from cnnvit.models.budget import matched_costs
 from cnnvit.records import run as files
 from cnnvit.records.resolved import known_datasets, open_study, save_resolved, source_of

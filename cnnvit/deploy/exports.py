@@ -15,8 +15,8 @@ from cnnvit.data.pixels import normalised, resize
 from cnnvit.deploy import script
 from cnnvit.deploy.convert import METHODS, Traces, Unconvertible, int8_share, to_int8, to_onnx
 from cnnvit.errors import Refusal
+from cnnvit.evaluation.evaluate import evaluate
 from cnnvit.evaluation.scorer import Scorer, load_model, open_own_split
-from cnnvit.evaluation.stages import evaluate
 from cnnvit.lock import locked
 from cnnvit.metrics import Array, spread
 from cnnvit.records.files import checksum, write_atomic

@@ -2,12 +2,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from cnnvit.analysis.findings import Findings
 from helpers import complete_study, cpu, variant
 from sklearn.metrics import confusion_matrix, log_loss
 
 from cnnvit.analysis import robustness
 from cnnvit.analysis.collect import collect
-from cnnvit.analysis.findings import Findings
 from cnnvit.data import corruptions
 from cnnvit.data.dataset import open_dataset
 from cnnvit.errors import Refusal

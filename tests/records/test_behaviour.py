@@ -17,8 +17,8 @@ from cnnvit.cli import main
 from cnnvit.data.cache import prepare
 from cnnvit.errors import Refusal
 from cnnvit.evaluation import review
+from cnnvit.evaluation.evaluate import evaluate
 from cnnvit.evaluation.scorer import load_model
-from cnnvit.evaluation.stages import evaluate
 from cnnvit.pipeline.plan import Plan
 from cnnvit.records import run as files
 from cnnvit.records.formats import Completion
