@@ -212,6 +212,13 @@ def test_classes_that_are_all_named_like_splits_can_be_confirmed(tmp_path):
     assert read(tmp_path, label="folder").classes == ["test tube", "train"]
 
 
+def test_labels_are_not_taken_for_splits_or_for_placeholders(tmp_path):
+    table(tmp_path, image=fill(tmp_path, ["images"], 4), label=["test", "train"] * 2)
+    assert read(tmp_path).classes == ["test", "train"]
+    shard(tmp_path / "signs.parquet", [-1, 1, 1])
+    assert read(tmp_path / "signs.parquet").classes == ["-1", "1"]
+
+
 def test_a_group_is_one_in_any_spelling(tmp_path):
     wide = "\uff30\uff17"
     groups = ["P7", "p7", "P 7", wide, "1", "1.0", "01", "\uff11", "1.1", "1.10", "10", ""]

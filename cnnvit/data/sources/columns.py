@@ -59,7 +59,9 @@ def _is_numeric(values: pd.Series) -> bool:
 
 def take_split(table: pd.DataFrame, taken: Collection[str | None]) -> tuple[str, pd.Series] | None:
     """The column that gives the split, and its values under their usual names."""
-    for column in table.columns.difference(list(filter(None, taken)), sort=False):
+    for column in table:
+        if column in taken or is_label(column):
+            continue
         values = table[column].map(spelling)
         own_split = split_of(column)
         if words(column)[:1] == ["is"] and own_split and values.isin(TICKS).all():  # is_valid

@@ -30,7 +30,7 @@ def as_text(content: bytes) -> tuple[str, bool]:
     """The text, and whether it was in a form of Unicode, so that its letters are certain."""
     if not content:
         return "", True
-    found = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
+    found = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252", "latin-1"])
     return found.unicode_markup or "", str(found.original_encoding).startswith("utf")
 
 

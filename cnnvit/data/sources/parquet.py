@@ -107,9 +107,9 @@ def read_parquet(
         columns.question_groups(spare, rows["label"], notes)
 
     order = declared.get(label, [])
-    values = set(rows["label"]) - {""}
-    if not order and label in USUAL_LABELS and all(map(str.isdecimal, values)):
-        order = sorted(values, key=int)
+    kinds = [schema.field(label).type for schema in shards.values() if label in schema.names]
+    if not order and label in USUAL_LABELS and all(map(pa.types.is_integer, kinds)):
+        order = sorted(set(rows["label"]) - {""}, key=int)
     source = assemble(rows, partial(_openers, files, image), reading, notes, order, label)
     if label != FINE or COARSE not in declared:
         return source
@@ -170,8 +170,8 @@ def _read_cells(
             if column in declared:
                 names = own_names[key].get(column, declared[column])
                 part[column] = part[column].map(dict(enumerate(names)))
-            elif column in USUAL_LABELS:
-                part[column] = part[column].where(part[column] >= 0)  # -1 is no label
+            elif column in USUAL_LABELS and set(part[column].dropna()) != {-1, 1}:
+                part[column] = part[column].where(part[column] >= 0)  # elsewhere, -1 is no label
         parts.append(part.astype("string"))
     return pd.concat(parts).fillna("").apply(lambda cells: cells.str.strip()), declared
 
