@@ -10,13 +10,14 @@ import sys
 import numpy as np
 import pytest
 import torch
+from cnnvit.analysis.findings import Findings
+from cnnvit.report.sections import answer, deployment
 from helpers import CNNVIT, TINY, complete_study, reseal, variant
 from PIL import Image
 from torch import nn
 
 import cnnvit
 from cnnvit.analysis.collect import collect
-from cnnvit.analysis.findings import Findings
 from cnnvit.cli import main
 from cnnvit.data.dataset import open_dataset
 from cnnvit.data.pixels import decode, normalised, resize
@@ -24,7 +25,6 @@ from cnnvit.data.sources.forms import read_digits
 from cnnvit.deploy import convert, exports, script
 from cnnvit.records.formats import Completion, ExportRecord, Quantisation
 from cnnvit.records.timings import setting
-from cnnvit.report.sections import answer, deployment
 from cnnvit.study.load import load_study
 from cnnvit.study.recipe import Recipe
 from cnnvit.study.stages import export_stages
