@@ -25,6 +25,8 @@ from cnnvit.errors import Stopped
 from cnnvit.metrics import per_image
 from cnnvit.training.loop import seed_epoch
 
+FUNCTIONS = [name for name in cnnvit.__all__ if callable(getattr(cnnvit, name))]
+
 
 @pytest.fixture(autouse=True)
 def _as_the_records_were_made(monkeypatch):
@@ -41,7 +43,7 @@ def linear():
     return nn.Sequential(nn.Flatten(), nn.Linear(192, 10))
 
 
-@pytest.mark.parametrize("name", [name for name in cnnvit.__all__ if name.islower()])
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name.islower()])
 def test_each_public_function_has_an_example_that_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
@@ -54,9 +56,10 @@ def test_editors_see_every_public_name():
     tree = ast.parse((ROOT / "cnnvit/__init__.py").read_text())
     (block,) = (node for node in tree.body if isinstance(node, ast.If))
     seen = {alias.name: line.module for line in block.body for alias in line.names}
-    assert seen == {name: getattr(cnnvit, name).__module__ for name in cnnvit.__all__}
+    assert sorted(seen) == sorted(cnnvit.__all__)
+    assert all(seen[name] == getattr(cnnvit, name).__module__ for name in FUNCTIONS)
     page = (ROOT / "docs/api.md").read_text("utf-8")
-    assert not [name for name in seen if f"`{name}" not in page]
+    assert not [name for name in seen if not re.search(rf"`(cnnvit\.)?{name}", page)]
 
 
 def test_reading_loads_no_torch():

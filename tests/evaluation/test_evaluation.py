@@ -1,12 +1,10 @@
 import numpy as np
-import pandas as pd
 import pytest
 import torch
-from cnnvit.analysis.findings import Findings
 from helpers import complete_study, cpu, variant
-from sklearn.metrics import confusion_matrix, log_loss
+from sklearn.metrics import log_loss
 
-from cnnvit.analysis import robustness
+import cnnvit
 from cnnvit.analysis.collect import collect
 from cnnvit.data import corruptions
 from cnnvit.data.dataset import open_dataset
@@ -33,20 +31,19 @@ def test_stages_name_the_families_that_exist():
 
 @pytest.mark.parametrize("place", [0, 2], ids=["cnn", "vit"])
 @pytest.mark.parametrize("condition", ["clean", "noise"])
-def test_results_are_what_the_plain_model_gives(
-    study, trained, evidence, dataset, place, condition
-):
+def test_results_are_what_the_plain_model_gives(study, trained, dataset, place, condition):
     job, test = trained.jobs(study)[place], dataset.splits["test"]
     pixels = test.images / 255
     if condition == "noise":
         pixels = np.clip(pixels + 0.15 * corruptions.noise_field(test.images), 0, 1)
     x = torch.from_numpy((pixels - 0.3) / 0.3).permute(0, 3, 1, 2)
     p = load_model(job, trained.own(job)).double()(x).softmax(1).detach().numpy()
-    figure = {
-        m: Findings(evidence).by_seed(m, condition).at[11, study.labels[job.arch]]
-        for m in ("top1", "nll")
-    }
-    assert figure["top1"] == np.mean(p.argmax(1) == test.labels)
+    results = cnnvit.load_report(study, runs=trained.folder).results
+    own = results.query(
+        "arch == @job.arch and seed == 11 and variant == 'base' and split == 'test'"
+    )
+    figure = own[own["condition"] == condition].set_index("metric")["value"]
+    assert figure["top1"] == pytest.approx(np.mean(p.argmax(1) == test.labels))
     assert figure["nll"] == pytest.approx(log_loss(test.labels, p), rel=1e-4)
 
 
@@ -79,7 +76,8 @@ def test_batchnorm_adapts_to_training_images_and_changes_no_weight(
     plain = torch.from_numpy(scorer.logits(noisy))
     wanted = scorer.model.train()(x)
     assert (torch.from_numpy(logits) - wanted).abs().max() < 0.01 < (plain - wanted).abs().max()
-    assert evidence.has("cnn", "bn-adapted") and not evidence.has("vit", "bn-adapted")
+    for arch, is_adapted in (("cnn", True), ("vit", False)):
+        assert (("bn-adapted", "test", "noise") in evidence.records[arch][0].scores) == is_adapted
 
 
 def test_a_new_condition_costs_no_training_and_its_images_are_made_once(
@@ -96,9 +94,8 @@ def test_a_new_condition_costs_no_training_and_its_images_are_made_once(
     runtimes = 1 + len(weighted.evaluation.exports)
     assert len(set(made)) == 70 and len(made) == 70 * runtimes  # and not for each of four runs
     on_validation = evidence.corruption_scores("cnn", "validation").mean()
-    assert Findings(evidence).choice.components.at["cnn", "corruption"] == pytest.approx(
-        0.3 * on_validation
-    )
+    criteria = cnnvit.load_report(weighted, runs=store.folder).criteria
+    assert criteria.at["cnn", "corruption"] == pytest.approx(on_validation)
 
 
 def test_official_files_are_read_in_their_own_order(tmp_path, store, dataset):
@@ -112,28 +109,13 @@ def test_official_files_are_read_in_their_own_order(tmp_path, store, dataset):
     for family in (*stages.OFFICIAL_FAMILIES, "spatter"):
         np.save(folder / f"{family}.npy", images)
     study = variant(tmp_path, "evaluation: {official_corruptions: C}")
-    (evidence,) = collect(study, complete_study(study, store))
-    grid = robustness.corruption_grid(evidence, "cnn")
-    assert len(grid) == 15 and "frost" in grid.index
-    assert (grid[1] > 0.4).all() and (grid[5] < 0.15).all()
+    results = cnnvit.load_report(study, runs=complete_study(study, store).folder).results
+    own = results.query("arch == 'cnn' and variant == 'base' and metric == 'top1'")
+    top1 = own.groupby("condition", observed=True)["value"].mean()
+    assert len(stages.OFFICIAL_FAMILIES) == 15 and "frost" in stages.OFFICIAL_FAMILIES
+    for family in stages.OFFICIAL_FAMILIES:
+        assert top1[f"{family}:1"] > 0.4 and top1[f"{family}:5"] < 0.15
 
     np.save(folder / "labels.npy", np.zeros(len(images), int))
     with pytest.raises(Refusal, match="belongs to another data set"):
         next(conditions.chunks(stages.all_stages(study)[-1], dataset, study))
-
-
-def test_crossings_by_hand():
-    curves = pd.DataFrame({"a": [60, 40, 10], "b": [50, 35, 25]}, [0, 0.1, 0.2])
-    assert robustness.crossings(curves) == [(pytest.approx(0.125), "a", "b")]
-    assert robustness.crossings(curves.head(2)) == []
-
-
-def test_mistakes_agree_with_a_confusion_matrix(evidence):
-    predictions = evidence.scores("vit", "prediction", "noise")
-    counts = confusion_matrix(np.tile(evidence.labels["test", "noise"], 2), predictions.ravel())
-    shares = robustness.prediction_shares(evidence, "vit", "noise").mean(axis=0)
-    np.testing.assert_allclose(shares, counts.sum(axis=0) / counts.sum())
-    wrong = counts / counts.sum(axis=1, keepdims=True) * (1 - np.eye(10))
-    pairs = robustness.confused_pairs(evidence, "vit", "noise", 5)
-    np.testing.assert_allclose(pairs["share"], np.sort(wrong.ravel())[:-6:-1])
-    np.testing.assert_allclose(pairs["share"], wrong[pairs["label"], pairs["prediction"]])
