@@ -1,6 +1,7 @@
 """Ordinary PyTorch idioms train and score, and a run does not depend on what came before it."""
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,8 +17,11 @@ from cnnvit.models.restoring import borrowed
 from cnnvit.records import provenance, run as files
 from cnnvit.records.formats import Code
 from cnnvit.records.store import Store
+from cnnvit.records.verify import OTHER_SPLIT
 from cnnvit.study import recipe as recipes
+from cnnvit.study.datasets import DataName
 from cnnvit.training import device, loop, probes
+from cnnvit.training.attempt import other_terms
 
 NETS = """
 import numpy as np
@@ -157,3 +161,15 @@ def test_another_prior_or_choice_of_epoch_is_not_reused(
     monkeypatch.setattr(module, name, changed)
     with pytest.raises(Refusal, match="the choice of the epoch"):
         review.check([(job, trained.own(job))], reuse=True)
+
+
+def test_a_run_with_another_split_or_loss_is_never_resumed(study):
+    digits = cnnvit.load_data("digits", study.recipe)
+    own = replace(digits, name=DataName(name="mine", digest="0", classes=10))
+    unnoted = Code(fingerprint="", recipe_probe=(), model_probe=())
+    noted = unnoted.model_copy(update={"split": digits.split_digest})
+    assert other_terms(digits, unnoted) == other_terms(own, noted) == []
+    assert other_terms(own, unnoted) == other_terms(own, noted, "another") == [OTHER_SPLIT]
+    uneven = replace(own, splits={**own.splits, "train": own["train"][100:]})
+    assert "uneven classes" in other_terms(uneven, noted)[0]
+    assert other_terms(uneven, noted.model_copy(update={"balanced": True})) == []
