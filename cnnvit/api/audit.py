@@ -13,7 +13,7 @@ import pandas as pd
 from cnnvit.data.cache import locate, look_into
 from cnnvit.data.dataset import Dataset, open_dataset
 from cnnvit.data.decoding import Contents
-from cnnvit.data.problems import REMEDIES, Problem
+from cnnvit.data.problems import REMEDIES, Problem, small_classes
 from cnnvit.data.sources.source import UNSPLIT
 from cnnvit.data.survey import survey
 from cnnvit.errors import counted
@@ -153,7 +153,7 @@ class Audit:
             "leaks": self.leaks,
             "conflicts": self.conflicts,
             "single_image_classes": list(sizes.index[sizes == 1]),
-            "small_classes": self.data.small_classes,
+            "small_classes": small_classes(counts),
             "family_count": len(self.families),
             "families": self.families,
             "test_with_relative": len(self.data.test_with_relative),

@@ -8,9 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
-
 from cnnvit import places
 from cnnvit.data.decoding import Contents, decode_source
 from cnnvit.data.pixels import READING
@@ -131,22 +128,6 @@ def name_of(path: Path, contents: Contents) -> DataName:
         doubts=[*contents.stops, *contents.doubts],
         depth=contents.depth,
     )
-
-
-def lost_classes(then: DataName, now: DataName, size: int) -> list[str]:
-    """Those that are gone, or most of whose images are now in another class, as after a swap."""
-
-    def classes(data: DataName) -> "pd.Series[str]":
-        by_image = {}
-        for file in cached_folder(data.digest, size).glob("*.npz") if data.class_names else ():
-            with np.load(file) as index:
-                for pixels, label in zip(index["hashes"], index["labels"], strict=True):
-                    by_image[pixels.tobytes()] = data.class_names[label]
-        return pd.Series(by_image, dtype=str)
-
-    before, after = classes(then).align(classes(now), join="inner")
-    moved = (before != after).groupby(before).mean()
-    return sorted({*moved.index[moved > 0.5]} | ({*then.class_names} - {*now.class_names}))
 
 
 def _stamp(file: Path) -> tuple[str, int, int, int, int]:

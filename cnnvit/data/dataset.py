@@ -18,7 +18,6 @@ from cnnvit import places
 from cnnvit.data import families
 from cnnvit.data.cache import CONTENTS, cached_folder, locate, look_into, prepare, refuse_unfit
 from cnnvit.data.decoding import Index, read_index
-from cnnvit.data.problems import small_classes
 from cnnvit.data.sources.source import UNSPLIT
 from cnnvit.data.split import divide, divide_groups
 from cnnvit.errors import Refusal, counted, nearest
@@ -82,7 +81,6 @@ class Dataset:
     name: DataName
     # In splits that the user made, the places of the test images with a relative in training.
     test_with_relative: tuple[int, ...] = ()
-    keeps_copies: bool = False
 
     def __getitem__(self, split: str) -> Split:
         if split not in self.splits:
@@ -97,14 +95,6 @@ class Dataset:
             n: np.bincount(split.labels, minlength=classes) for n, split in self.splits.items()
         }
         return pd.DataFrame(counts, self.classes)
-
-    @property
-    def small_classes(self) -> list[str]:
-        return small_classes(self.counts)
-
-    def warnings(self, name: DataName) -> list[str]:
-        """What to know before training on it."""
-        return [*name.notes, *name.doubts]
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{len(split):,} {name}" for name, split in self.splits.items())
@@ -153,7 +143,7 @@ def load_data(
         for folder in (f for f in (path, *path.parents[:2]) if (f / split.paths[0]).is_file()):
             found.splits[key] = replace(split, names=[str(folder / n) for n in split.names])
             break
-    for line in found.warnings(name):
+    for line in (*name.notes, *name.doubts):
         print(line)
     return found
 

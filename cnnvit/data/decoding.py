@@ -114,13 +114,11 @@ def read_index(folder: Path) -> Index:
     return Index(np.concatenate(labels), np.concatenate(hashes), numbers, np.array(splits))
 
 
-def previews(folder: Path, hashes: Array, mode: str = "RGB") -> Iterator[Image.Image]:
-    """Square, and of at most PREVIEW_PIXELS."""
+def previews(folder: Path, hashes: Array) -> Iterator[BytesIO]:
+    """Square JPEG files of at most PREVIEW_PIXELS."""
     with ZipFile(folder / PREVIEWS) as archive:
         for key in hashes.tolist():
-            image = Image.open(BytesIO(archive.read(key.hex())))
-            image.draft(mode, None)
-            yield image
+            yield BytesIO(archive.read(key.hex()))
 
 
 def _shrink(size: int, load: Callable[[], Array]) -> tuple[bytes, Array, bytes] | str:

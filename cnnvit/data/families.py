@@ -17,6 +17,8 @@ NO_LINKS = np.empty(0, LINK)
 FEWEST_FOLDERS = 5  # in a typical class. Fewer are more often kinds or batches than subjects.
 FEWEST_FAMILIES = 3  # in a class: one for each split
 MOST_OF_A_CLASS = 0.5  # that links may gather in one family
+CLOSE = 0.7  # Links between unrelated images are seldom shorter.
+LARGE_GROUP = 10
 
 
 def joined(*numberings: Array, links: Array = NO_LINKS) -> Array:
@@ -78,20 +80,22 @@ def gather(
     alone = -1 - np.arange(len(labels))
     parted = _starved(joined(hashes, groups, *named), labels)
     named = [np.where(parted, alone, numbering) for numbering in named]
-    for longest in np.linspace(0.95, 0, 20):
-        together = joined(hashes, groups, *named, links=links)
-        crowded = _starved(together, labels) | _swallowed(together, labels)
-        cut = (crowded[links["one"]] | crowded[links["other"]]) & (links["distance"] >= longest)
-        parted |= crowded
-        links = links[~cut]
+    given = joined(hashes, groups, *named)
+    # Large groups have so many pairs between them that chance would link them all.
+    is_large = np.bincount(given)[given] >= LARGE_GROUP
+    links = links[(links["distance"] < CLOSE) | ~is_large[links["one"]] | ~is_large[links["other"]]]
+    for longest in np.arange(19, -1, -1) / 20:
+        together = joined(given, links=links)
+        starved = _starved(together, labels)
+        crowded = starved | _swallowed(together, labels)
         if not crowded.any():
             break
-    families = joined(hashes, *named, links=links)
-    unavoidable = joined(hashes, groups)
-    parted &= ~_starved(unavoidable, labels)
-    still = joined(families, groups)
-    parted &= ~_swallowed(still, labels)
-    return families, np.unique(labels[parted]).tolist()
+        cut = (crowded[links["one"]] | crowded[links["other"]]) & (links["distance"] >= longest)
+        links = links[~cut]
+        parted |= crowded if longest < CLOSE else starved
+    # Where the user's own groups are too few or too large, cutting links changed nothing.
+    parted &= ~_starved(joined(hashes, groups), labels) & ~_swallowed(given, labels)
+    return joined(hashes, *named, links=links), np.unique(labels[parted]).tolist()
 
 
 def _starved(families: Array, labels: Array) -> Array:

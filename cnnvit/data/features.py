@@ -1,9 +1,11 @@
 """A small pretrained model's features of a data set's previews, cached by pixel hash."""
 
 import uuid
-from collections.abc import Callable, Generator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,12 @@ from tqdm import tqdm
 
 from cnnvit import places
 from cnnvit.data.decoding import PREVIEW_PIXELS, previews
-from cnnvit.data.pixels import normalised
 from cnnvit.errors import Refusal, writing
 from cnnvit.metrics import Array
 
 MODEL = "mobilenetv4_conv_small.e2400_r224_in1k"
 MIDDLE_STAGES = (2, 3)  # The last stage has learnt to ignore mirroring, and these have not.
-BATCH = 16  # It fits a CPU's cache.
+BATCH = 8  # It fits a CPU's cache.
 IMAGES_A_FILE = 2048
 
 
@@ -38,21 +39,21 @@ def mirrored_features(folder: Path, hashes: Array) -> Array:
 
 
 def stored_folder() -> Path:
-    return places.cache() / "related-v1"  # Raise it with any change to features or links.
+    return places.cache() / "related-v2"  # Raise it with any change to features or links.
 
 
 def save(path: Path, values: Array) -> None:
     """In one step, so that processes can share the folder without a lock."""
-    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+    unfinished = path.with_name(f"{uuid.uuid4().hex}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
+        with unfinished.open("wb") as file:
             np.save(file, values)
-        partial.replace(path)
+        unfinished.replace(path)
 
 
 def _cached(
-    folder: Path, hashes: Array, compute: Callable[[Array], Array], shape: tuple[int, ...]
+    folder: Path, hashes: Array, compute: Callable[[Any], Array], shape: tuple[int, ...]
 ) -> Array:
     """`hashes` are distinct."""
     record = np.dtype([("hash", hashes.dtype), ("features", np.float16, shape)])
@@ -66,24 +67,36 @@ def _cached(
                 if key in missing:
                     features[missing.pop(key)] = stored["features"][place]
     rows = np.array(list(missing.values()), np.intp)
-    batches = _batches(folder, hashes[rows])
-    for start in range(0, len(rows), IMAGES_A_FILE):
-        part = rows[start : start + IMAGES_A_FILE]
-        for first in range(0, len(part), BATCH):
-            features[part[first : first + BATCH]] = compute(next(batches))
-        records = np.rec.fromarrays([hashes[part], features[part]], dtype=record)
-        save(store / f"{uuid.uuid4().hex}.npy", records)
-    batches.close()
+    files = previews(folder, hashes[rows])
+    with tqdm(desc="Comparing images", total=len(rows), disable=None, leave=False) as bar:
+        for start in range(0, len(rows), IMAGES_A_FILE):
+            part = rows[start : start + IMAGES_A_FILE]
+            features[part] = _computed(compute, [next(files) for _ in part])
+            records = np.rec.fromarrays([hashes[part], features[part]], dtype=record)
+            save(store / f"{uuid.uuid4().hex}.npy", records)
+            bar.update(len(part))
     return features
 
 
-def _batches(folder: Path, hashes: Array) -> Generator[Array, None, None]:
-    settings, images = _model().pretrained_cfg, previews(folder, hashes)
-    size = (PREVIEW_PIXELS, PREVIEW_PIXELS)
-    for start in tqdm(range(0, len(hashes), BATCH), "Comparing images", disable=None, leave=False):
-        batch = [next(images) for _ in hashes[start : start + BATCH]]
-        pixels = np.stack([image.resize(size, Image.Resampling.BILINEAR) for image in batch])
-        yield normalised(pixels, settings["mean"], settings["std"])
+def _computed(compute: Callable[[Any], Array], files: list[BytesIO]) -> Array:
+    """Each thread takes whole batches, since layers this small do not divide well."""
+    settings = _model().pretrained_cfg
+    import torch
+
+    mean, deviation = (255 * torch.tensor(settings[key]) for key in ("mean", "std"))
+    size, threads = (PREVIEW_PIXELS, PREVIEW_PIXELS), torch.get_num_threads()
+
+    def batch(start: int) -> Array:
+        images = map(Image.open, files[start : start + BATCH])
+        pixels = np.stack([image.resize(size, Image.Resampling.BILINEAR) for image in images])
+        return compute(((torch.from_numpy(pixels) - mean) / deviation).permute(0, 3, 1, 2))
+
+    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        return np.concatenate(list(pool.map(batch, range(0, len(files), BATCH))))
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
 
 
 @cache
@@ -101,23 +114,24 @@ def _model() -> Any:
 
     with torch.random.fork_rng(devices=[]):  # The caller's random numbers stay as they were.
         model = timm.create_model(MODEL, True, num_classes=0, pretrained_cfg_overlay=weights)
-    return model.eval().requires_grad_(False).to(memory_format=torch.channels_last)
+    for layer in model.eval().modules():  # Folding in BatchNorm saves a third of the time.
+        if isinstance(layer, timm.layers.ConvNormAct):
+            layer.conv = torch.nn.utils.fuse_conv_bn_eval(layer.conv, layer.bn)
+            layer.bn = layer.bn.act
+    return model.requires_grad_(False).to(memory_format=torch.channels_last)
 
 
-def _tensor(images: Array) -> Any:
-    import torch
-
-    return torch.from_numpy(images).contiguous(memory_format=torch.channels_last)
+def _last(images: Any) -> Array:
+    return np.asarray(_model()(images).numpy())
 
 
-def _last(images: Array) -> Array:
-    return np.asarray(_model()(_tensor(images)))
-
-
-def _mirrored(images: Array) -> Array:
-    both = _tensor(np.concatenate([images, images[..., ::-1]]))
-    stages = _model().forward_intermediates(
-        both, MIDDLE_STAGES, stop_early=True, intermediates_only=True
-    )
-    pooled = [pool(stage.numpy(), axis=(2, 3)) for stage in stages for pool in (np.mean, np.max)]
-    return np.stack(np.split(np.hstack(pooled), 2), axis=1)
+def _mirrored(images: Any) -> Array:
+    sides = []
+    for side in (images, images.flip(3)):
+        stages = _model().forward_intermediates(
+            side, MIDDLE_STAGES, stop_early=True, intermediates_only=True
+        )
+        means = [stage.mean((2, 3)).numpy() for stage in stages]
+        maxima = [stage.amax((2, 3)).numpy() for stage in stages]
+        sides.append(np.hstack(means + maxima))
+    return np.stack(sides, axis=1)

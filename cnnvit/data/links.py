@@ -90,7 +90,8 @@ def _edges(folder: Path, hashes: Array) -> Array:
     cosines = np.cos(np.outer(band, np.arange(side) + 0.5) * np.pi / side)
     weights = np.hypot(band, band[:, None])
     edges = np.empty((len(hashes), BANDS, BANDS), np.float32)
-    for row, image in enumerate(previews(folder, hashes, "L")):
+    for row, image in enumerate(map(Image.open, previews(folder, hashes))):
+        image.draft("L", (side, side))
         grey = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR))
         edges[row] = cosines @ grey @ cosines.T * weights
     # A blank image's edges stay near zero, and match none.

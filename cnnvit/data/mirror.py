@@ -8,7 +8,7 @@ import pandas as pd
 from cnnvit.data.features import mirrored_features
 from cnnvit.metrics import Array
 
-IMAGES_A_CLASS, FOLDS = 50, 5
+IMAGES_A_CLASS, FOLDS = 30, 5
 LEAST_LOSS = 0.4  # of a class's recall. Real photos lose up to a quarter, and arrows nearly all.
 DEVIATIONS = 3  # of the sign test, so that a few images decide nothing
 

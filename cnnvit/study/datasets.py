@@ -23,7 +23,6 @@ class DataName(Frozen):
     broken: tuple[str, ...] = ()  # unreadable images that were left out
     notes: tuple[str, ...] = ()  # how it was read, and what was left out
     doubts: tuple[str, ...] = ()  # what may spoil a study, with the remedy
-    resplit: bool = False  # whether the study's stored runs held out other images than today's do
     path: str = ""  # where it was read; empty for built-in data, and in a published study
     depth: int | None = None  # the bits of its deep grey images, where their files declare none
     families: str = ""  # which images stay together, as data/families.py packs it

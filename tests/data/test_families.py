@@ -127,7 +127,7 @@ def test_drawings_and_classes_that_mirror_each_other_are_split_evenly(tmp_path):
     found = audit(write(tmp_path / "images", images))
     assert found["conflicts"] == found["leaks"] == []
     for counts in found["class_counts"].values():
-        assert list(counts.values()) == pytest.approx([176, 25, 50], abs=12)
+        assert list(counts.values()) == pytest.approx([176, 25, 50], abs=16)
 
 
 def test_photos_from_a_fixed_camera_are_not_one_picture(tmp_path):
@@ -211,9 +211,16 @@ def test_a_copy_joins_two_named_groups(tmp_path):
     assert group["1.png"] == group["5.png"] and len(set(group.values())) == 29
 
 
+def test_only_close_links_join_large_groups():
+    labels, each = np.arange(120) % 2, np.arange(120)
+    between = np.array([(0, 12, 0.9), (24, 36, 0.2)], links.LINK)
+    found, crowded = families.gather(labels, each, each // 12, [], between)
+    assert [list(rows) for rows in families.members(found)] == [[24, 36]] and not crowded
+
+
 def test_a_chain_through_a_class_is_cut_at_its_longest_links():
     labels, each = np.repeat([0, 1], 40), np.arange(80)
-    lengths = np.where(each[:39] % 10 == 9, 0.7, 0.3)
+    lengths = np.where(each[:39] % 10 == 9, 0.6, 0.3)
     chain = np.rec.fromarrays([each[:39], each[1:40], lengths], dtype=links.LINK)
     pair = np.array([(50, 51, 0.99)], links.LINK)
     found, crowded = families.gather(labels, each, each, [], np.concatenate([chain, pair]))
