@@ -76,8 +76,8 @@ Publish = Annotated[bool, _flag("--publish", "write report and records to report
 Json = Annotated[bool, _flag("--json", "print it all as JSON")]
 OTHER_DATA = _option("PATH", "in place of the study's", parser=_data)
 Image = Annotated[str | None, _option("COLUMN", "of a table: the images' names")]
-Label = Annotated[str | None, _option("COLUMN", "of a table: the labels")]
-Group = Annotated[str | None, _option("COLUMN", "whose photos stay in one split; or: folder")]
+Label = Annotated[str | None, _option("COLUMN", "of a table: the labels; or folder, or subfolder")]
+Group = Annotated[str | None, _option("COLUMN", "whose photos stay in one split; or folder")]
 Exclude = Annotated[list[str] | None, _option("LABEL", "leave it out; repeat for several")]
 Skip = Annotated[bool, _flag("--skip-broken", "leave out images that cannot be read")]
 RanOn = Annotated[

@@ -4,8 +4,7 @@
 # training steps take 7 minutes.
 title: A CNN against a ViT at matched budgets
 note: |-
-  This repeats the publication "Comparing CNNs and Vision Transformers under matched resource budgets
-  on CIFAR-100". Its recipe of 100 epochs is not the best one for either model.
+  This repeats a published comparison. Its recipe of 100 epochs is not the best one for either model.
 
   As the publication appears to do, this study chooses on test images, and judges calibration without
   temperature scaling. The study "tuned" gets higher accuracy from the same two designs in 10 epochs,
@@ -40,6 +39,7 @@ selection:
   weights: {clean: 0.45, noise: 0.20, calibration: 0.15, latency: 0.10, params: 0.10}
 publish_weights: true
 published:
+  source: Comparing CNNs and Vision Transformers under matched resource budgets on CIFAR-100
   setting: Tesla T4, PyTorch 2.11, CUDA 12.8, mixed precision
   claims:
     - {measure: clean, models: [cnn, vit], figure: 0.0534}

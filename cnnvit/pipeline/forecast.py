@@ -82,4 +82,6 @@ def _count(study: Study, source: str) -> tuple[int, int]:
         return sum(map(len, data.splits.values())), len(data.classes)
     _, read = find_source(locate(source), study)
     found = read()
+    if found.notes.stops:
+        raise Refusal("\n".join(found.notes.stops))
     return sum(len(part.labels) for part in found.parts.values()), len(found.classes)
