@@ -4,6 +4,8 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from cnnvit.interrupts import whole_imports
+
 # ONNX Runtime sends usage data to Microsoft unless this is set before it is first imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -67,11 +69,12 @@ else:
     __all__ = sorted([*_MODULES, *(name for names in _PUBLIC.values() for name in names)])
 
     def __getattr__(name: str) -> object:
-        if name in _MODULES:
-            return import_module(_MODULES[name])
-        for module, names in _PUBLIC.items():
-            if name in names:
-                return getattr(import_module(module), name)
+        with whole_imports():
+            if name in _MODULES:
+                return import_module(_MODULES[name])
+            for module, names in _PUBLIC.items():
+                if name in names:
+                    return getattr(import_module(module), name)
         from difflib import get_close_matches
 
         (close,) = get_close_matches(name, __all__, n=1, cutoff=0)

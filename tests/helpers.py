@@ -69,19 +69,6 @@ def reseal(path, kind, **changes):
     return write_sealed(path, read_sealed(path, kind).model_copy(update=changes))
 
 
-def run_cells(name, report, monkeypatch):
-    """A report notebook's code on this report, in this process: its names, and what it displays."""
-    import nbformat
-
-    names, shown = {}, []
-    monkeypatch.setattr("cnnvit.load_report", lambda *_, **__: report)
-    monkeypatch.setattr("IPython.display.display", shown.append)
-    for cell in nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4).cells:
-        if cell.cell_type == "code":
-            exec(cell.source, names)
-    return names, shown
-
-
 def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():

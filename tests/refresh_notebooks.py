@@ -22,6 +22,12 @@ REPLAYED = (
     "select",
     "explore",
     "essay",
+    "reproduction",
+    "photos",
+    "overview",
+    "pretraining",
+    "tiers",
+    "search",
     "tour",
     "data",
 )

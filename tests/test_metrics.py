@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, strategies as st
 from scipy.special import softmax
@@ -73,7 +74,9 @@ def test_the_floor_is_the_sampling_error_of_each_bin():
     confidence = np.random.default_rng(3).uniform(0.2, 1, 10_000)
     deviations = np.sqrt(confidence * (1 - confidence) / (10_000 / 15))
     expected = np.sqrt(2 / np.pi) * deviations.mean()
-    assert calibration.ece_floor(confidence) == pytest.approx(expected, rel=0.1)
+    assert calibration.ece_floor(pd.DataFrame({"confidence": confidence})) == pytest.approx(
+        expected, rel=0.1
+    )
 
 
 def test_reliability_agrees_with_scikit_learn():
@@ -82,17 +85,24 @@ def test_reliability_agrees_with_scikit_learn():
     rng = np.random.default_rng(1)
     confidence, correct = rng.random(500), rng.random(500) < 0.6
     accuracy, mean = calibration_curve(correct, confidence, n_bins=15)
-    bins = calibration.reliability(confidence, correct)
+    bins = calibration.reliability(pd.DataFrame({"confidence": confidence, "correct": correct}))
     np.testing.assert_allclose([bins["accuracy"], bins["confidence"]], [accuracy, mean])
 
 
 def test_risk_coverage_and_thresholds_by_hand():
     confidence, correct = np.array([0.6, 0.9, 0.8, 0.8, 0.5]), np.array([1, 1, 1, 0, 0])
-    curve = calibration.risk_coverage(confidence, correct)
+    curve = calibration.risk_coverage(pd.DataFrame({"confidence": confidence, "correct": correct}))
     assert curve["coverage"].tolist() == [0.2, 0.6, 0.8, 1]  # equal confidences go together
     assert curve["accuracy"].tolist() == pytest.approx([1, 2 / 3, 0.75, 0.6])
-    assert calibration.threshold_for(confidence, correct, 0.7) == 0.6
-    assert calibration.threshold_for(confidence, 0 * correct, 0.7) is None
+    assert (
+        calibration.threshold_for(pd.DataFrame({"confidence": confidence, "correct": correct}), 0.7)
+        == 0.6
+    )
+    assert np.isnan(
+        calibration.threshold_for(
+            pd.DataFrame({"confidence": confidence, "correct": 0 * correct}), 0.7
+        )
+    )
 
 
 def test_stored_scores_keep_their_order_and_their_mean():

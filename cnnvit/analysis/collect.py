@@ -1,5 +1,6 @@
 """Reads a study's records, or refuses with every reason why they may not be compared."""
 
+from contextlib import suppress
 from itertools import combinations, groupby
 
 import numpy as np
@@ -49,6 +50,26 @@ def collect(study: Study, store: Store) -> list[StudyRuns]:
     if reasons:
         raise Refusal("\n- ".join([f"{study.name} cannot be reported:", *reasons]))
     return found
+
+
+_last_read: list[tuple[object, list[StudyRuns]]] = []
+
+
+def collect_once(study: Study, store: Store) -> list[StudyRuns]:
+    """As `collect`, but what was read last is reused while none of its files has changed.
+
+    A kernel executes several of a report's notebooks, and each of them loads the report.
+    """
+    folders = [store.find(job).folder for job in store.possible_jobs(study)]
+    files = {}
+    for file in (file for folder in folders for file in folder.rglob("*")):
+        with suppress(FileNotFoundError):  # a run that is training replaces its files
+            found = file.stat()
+            files[file] = found.st_size, found.st_mtime_ns, found.st_ctime_ns
+    state = study, store, files
+    if not _last_read or _last_read[0][0] != state:
+        _last_read[:] = [(state, collect(study, store))]
+    return list(_last_read[0][1])
 
 
 def _read(job: Job, store: Store, labels: Labels) -> ScoredRun:

@@ -104,28 +104,28 @@ class Audit:
 
     def contact_sheet(self, classes: slice = slice(None)) -> "Figure":
         """A row of training images for each class, or for some, such as `slice(40, 80)`."""
-        from cnnvit.report.pictures import picture_rows
+        from cnnvit.report.pictures import image_rows
 
         train, rows = self.data["train"], dict[str, Any]()
         for label, (name, count) in list(enumerate(self.counts.sum(axis=1).items()))[classes]:
             own = train[train.labels == label]
             rows[f"{name} ({count:,})"] = own[spread(len(own), A_ROW)].images if own else []
-        return picture_rows(rows, A_ROW)
+        return image_rows(rows, A_ROW)
 
     def show_families(self, count: int = 10) -> "Figure | None":
         """A row for some families, from the largest to the smallest; None if there are none."""
-        from cnnvit.report.pictures import picture_rows
+        from cnnvit.report.pictures import image_rows
 
         rows = {}
         for place in dict.fromkeys([0, *spread(len(self.families), count)[1:]]):
             for names in self.families[place : place + 1]:
                 shown = [self._image(names[n]) for n in spread(len(names), A_ROW)]
                 rows[f"Family {place + 1}\n{len(names):,} images"] = shown
-        return picture_rows(rows, A_ROW) if rows else None
+        return image_rows(rows, A_ROW) if rows else None
 
     def show_conflicts(self, pictures: slice = slice(None)) -> "Figure | None":
         """The pictures that carry two labels, or a slice of them; None if there are none."""
-        from cnnvit.report.pictures import captioned
+        from cnnvit.report.pictures import images
 
         shown: list[str] = []
         for names in self.conflicts[pictures]:
@@ -134,7 +134,7 @@ class Audit:
         if not shown:
             return None
         files = [name.rpartition("/")[2] for name in shown]
-        return captioned(list(map(self._image, shown)), map(self._label, shown), files, A_ROW // 2)
+        return images(list(map(self._image, shown)), map(self._label, shown), files, A_ROW // 2)
 
     def as_json(self) -> dict[str, Any]:
         contents, counts, sizes = self.contents, self.counts, self.counts.sum(axis=1)

@@ -109,7 +109,7 @@ def show_images(images: Any, titles: Any = ()) -> "Figure":
     >>> data = cnnvit.load_data("digits", cnnvit.load_study("demo").recipe)
     >>> figure = cnnvit.show_images(data["test"][:8].images, data["test"][:8].labels)
     """
-    from cnnvit.report.pictures import captioned
+    from cnnvit.report import pictures
 
     pixels = np.asarray(getattr(images, "images", images))
     if pixels.shape[3:] != (3,) or not 0 < len(pixels) <= MOST_IMAGES:
@@ -117,4 +117,4 @@ def show_images(images: Any, titles: Any = ()) -> "Figure":
             f"show_images takes 1 to {MOST_IMAGES} images of (size, size, 3), not {pixels.shape}. "
             'For example: data["train"][:16].images'
         )
-    return captioned(pixels, titles, columns=COLUMNS)
+    return pictures.images(pixels, titles, columns=COLUMNS)

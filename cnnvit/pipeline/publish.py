@@ -9,10 +9,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-import pandas as pd
-
 from cnnvit import places
-from cnnvit.analysis.results import timing_table, write_csv
 from cnnvit.errors import Refusal, writing
 from cnnvit.lock import locked
 from cnnvit.pipeline.execute import REPORT, Kernel, Kernels
@@ -94,21 +91,15 @@ def _publish_records(study: Study, store: Store, folder: Path) -> None:
 def _execute(study: Study, store: Store, staged: Path, publish: bool, kernels: Kernels) -> str:
     """Leaves the whole report in `staged`, and returns the answer."""
     pool = kernels.first(2, REPORT)
-    # Only now, so that the kernels do not wait for these imports.
-    from cnnvit.report.report import load_report
-
     resolved = write_resolved(study, store, staged.with_suffix(".json"))
     parameters = {"study": str(resolved), "runs": str(store.folder), "out": str(staged)}
     executions = _executions(study, staged, parameters, publish)
+    # In a kernel, which goes on to use what it has read.
+    answer = pool[1].call("cnnvit.report.report:write_results", resolved, store.folder, staged)
     with _executing(executions, pool) as futures:
-        report = load_report(study, store.folder)
-        staged.mkdir(exist_ok=True)
-        write_csv(report.results, staged / "results.csv")
-        write_csv(pd.concat(map(timing_table, report.by_dataset)), staged / "timing.csv")
-        answer = str(report.answer)
+        from cnnvit.report.page import has_failed  # only now, so that no notebook waits for it
 
-    from cnnvit.report.page import has_failed
-
+    answer.result()  # its refusal is the clearest
     done = []
     for execution, future in zip(executions, futures, strict=True):
         if future.exception() and has_failed(execution.output, "premises"):
@@ -117,7 +108,7 @@ def _execute(study: Study, store: Store, staged: Path, publish: bool, kernels: K
             future.result()
             done.append(execution)
     _write_pages(study, done, staged, publish)
-    return answer
+    return answer.result()
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ def answer(choice: Choice) -> Iterator[Paragraph]:
         own = listing(study.data)
         yield Paragraph(f"Run on {runs.dataset.name}, in place of the study's own {own}.", "note")
 
-    sentences = list(_verdict(choice))
+    sentences = [*_verdict(choice), *_timing(choice), *_candidates(runs)]
     if choice.tiers:
         sentences.insert(0, "Across the size tiers:")
     if choice.arch and not is_ready(runs, choice.arch):
@@ -56,6 +56,10 @@ def answer(choice: Choice) -> Iterator[Paragraph]:
         yield Paragraph(" ".join(what_to_expect(choice, choice.arch)))
     for name, tier in choice.tiers.items():
         yield Paragraph(" ".join([f"Within {name}:", *_verdict(tier)]), "item")
+    of_tiers = [told for tier in choice.tiers.values() for told in _timing(tier)]
+    unsaid = [told for told in dict.fromkeys(of_tiers) if told not in sentences]
+    if unsaid:
+        yield Paragraph(" ".join(unsaid))
     for caution in cautions(runs):
         yield Paragraph(caution, "note")
 
@@ -108,8 +112,6 @@ def _verdict(choice: Choice) -> Iterator[str]:
             yield f"{label(arch)} is excluded: {'; '.join(reasons)}."
     if len(runs.archs) > 1 and runs.study.budget and not runs.is_matched:
         yield f"Sizes that differ by over {MATCHED - 1:.0%} do not count as a matched budget."
-    yield from _timing(choice)
-    yield from _candidates(runs)
 
 
 def _guessing(runs: StudyRuns) -> Iterator[str]:

@@ -203,8 +203,8 @@ class Frames:
 
         It is None where that was not measured.
 
-        >>> round(cnnvit.load_report("paper").interval("clean", "cnn", "vit").estimate, 3)
-        0.051
+        >>> round(cnnvit.load_report("paper").interval("clean", "cnn", "vit").estimate, 4)
+        0.0505
         """
         if measure not in MEASURES or measure == "top1":
             raise Unknown("measure", measure, [name for name in MEASURES if name != "top1"])

@@ -13,21 +13,21 @@ from cnnvit.report.style import WIDTH_INCHES, Figure, keep_text, theme
 LETTERS_A_ROW = 120  # that fit across a figure
 
 
-def captioned(
-    images: Sequence[Array] | Array,
+def images(
+    pixels: Sequence[Array] | Array,
     titles: Iterable[object] = (),
     notes: Iterable[str] = (),
     columns: int = 6,
 ) -> Figure:
     """Images of (size, size, 3), uint8 or 0-1, with a title above each and a note below."""
-    titles, notes, letters = list(titles)[: len(images)], list(notes), LETTERS_A_ROW // columns
-    height = WIDTH_INCHES / columns * images[0].shape[0] / images[0].shape[1]
+    titles, notes, letters = list(titles)[: len(pixels)], list(notes), LETTERS_A_ROW // columns
+    height = WIDTH_INCHES / columns * pixels[0].shape[0] / pixels[0].shape[1]
     height += 0.6 if any(notes) else 0.2
-    rows = math.ceil(len(images) / columns)
+    rows = math.ceil(len(pixels) / columns)
     with theme():
         figure = Figure((WIDTH_INCHES, rows * height + 0.2), layout="constrained")
         axes = figure.subplots(rows, columns, squeeze=False).flat
-        for axis, image, title, note in zip_longest(axes, images, titles, notes):
+        for axis, image, title, note in zip_longest(axes, pixels, titles, notes):
             axis.set(xticks=[], yticks=[], frame_on=False)
             if image is not None:
                 axis.imshow(image, interpolation="nearest" if len(image) < 64 else "auto")
@@ -37,13 +37,13 @@ def captioned(
     return figure
 
 
-def picture_rows(rows: Mapping[str, Sequence[Array] | Array], columns: int) -> Figure:
+def image_rows(rows: Mapping[str, Sequence[Array] | Array], columns: int) -> Figure:
     """A row of uint8 images beside each name. They are one picture, as axes are slow to draw."""
-    size = max(len(image) for images in rows.values() for image in images)
+    size = max(len(image) for own in rows.values() for image in own)
     step = size + max(1, size // 16)
     sheet = np.full((step * len(rows), step * columns, 3), 255, np.uint8)
-    for row, images in enumerate(rows.values()):
-        for column, image in enumerate(images):
+    for row, own in enumerate(rows.values()):
+        for column, image in enumerate(own):
             sheet[row * step :, column * step :][:size, :size] = image
     with theme():
         figure = Figure((WIDTH_INCHES, 0.8 * WIDTH_INCHES / columns * len(rows)))

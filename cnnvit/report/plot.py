@@ -17,11 +17,13 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from cnnvit.analysis.selection import pareto
+from cnnvit.report.pictures import image_rows as image_rows, images as images
 from cnnvit.report.style import (
     GREY,
     PHONE_INCHES,
     WIDTH_INCHES,
     Figure,
+    Panel,
     add_legend,
     colours_of,
     keep_text,
@@ -30,10 +32,6 @@ from cnnvit.report.style import (
     theme,
 )
 
-__all__ = [
-    *("confusion", "curves", "dots", "frontier", "heatmap", "images", "intervals"),
-    *("colours_of", "image_rows", "learning_curves", "log_x", "panels", "seeds"),
-]
 Colours = Mapping[str, str] | None
 ROW_INCHES = 0.24
 CURVES = {
@@ -59,7 +57,8 @@ def panels(
     width = WIDTH_INCHES if wide or columns > 1 else PHONE_INCHES
     with theme():
         figure = Figure((width, lines * height + 0.2), layout="constrained")
-        axes = list(figure.subplots(lines, columns, squeeze=False, **shared).flat)
+        kind = {"axes_class": Panel}
+        axes = list(figure.subplots(lines, columns, squeeze=False, subplot_kw=kind, **shared).flat)
         if legend:
             add_legend(figure, legend)
     for unused in axes[count:]:
@@ -95,13 +94,19 @@ def seeds(table: pd.DataFrame, ax: Axes | None = None, colours: Colours = None) 
 
 
 def intervals(table: pd.DataFrame, ax: Axes | None = None, colours: Colours = None) -> Axes:
-    """A row for each row: a marker at its first column, on a line from Low to High."""
+    """A row for each row: a marker at its first column, on a line from Low to High.
+
+    A column Note adds a word in brackets to a row's name.
+    """
     ax, style = _ready(ax, len(table)), looks(colours or {})
     for row, (name, own) in enumerate(table.iterrows()):
         look = style.get(name, {"color": GREY, "marker": "o"})
         ax.hlines(row, own["Low"], own["High"], color=look["color"])
         ax.plot(own.iloc[0], row, label=name, **look)
     _name_rows(ax, table.index)
+    if "Note" in table:
+        notes = table["Note"].fillna("").items()
+        ax.set_yticklabels([f"{short(n)} ({note})" if note else short(n) for n, note in notes])
     return ax
 
 

@@ -10,7 +10,8 @@ import pandas as pd
 from pydantic import ValidationError
 
 from cnnvit import places
-from cnnvit.analysis.collect import collect
+from cnnvit.analysis.collect import collect, collect_once
+from cnnvit.analysis.results import timing_table, write_csv
 from cnnvit.errors import Refusal, writing
 from cnnvit.records.resolved import open_study
 from cnnvit.report import notebooks
@@ -49,8 +50,18 @@ def load_report(
     >>> report.choice
     'cnn'
     """
-    report = Report(collect(*open_study(study, runs)), places.in_project(out) if out else None)
+    report = Report(collect_once(*open_study(study, runs)), places.in_project(out) if out else None)
     return report if dataset is None else report.on(dataset)
+
+
+def write_results(study: Path, runs: Path, out: Path) -> str:
+    """Writes results.csv and timing.csv, and returns the answer."""
+    report = load_report(study, runs)
+    with writing(out):
+        out.mkdir(exist_ok=True)
+        write_csv(report.results, out / "results.csv")
+        write_csv(pd.concat(map(timing_table, report.by_dataset)), out / "timing.csv")
+    return str(report.answer)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

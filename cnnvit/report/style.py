@@ -12,6 +12,7 @@ from typing import Any
 import matplotlib as mpl
 import matplotlib.figure
 from matplotlib import font_manager
+from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
@@ -46,8 +47,7 @@ def theme() -> AbstractContextManager[Any]:
     """Figures are made inside this; nothing outside it is changed."""
     own: dict[Any, Any] = {
         "font.family": _fonts(),
-        "axes.titlesize": 10,
-        "axes.titley": 1,  # or each drawing would search for a place above the ticks
+        "axes.titley": 1,
         "axes.labelsize": 9.5,
         "legend.fontsize": 9,
         "legend.frameon": False,
@@ -58,6 +58,14 @@ def theme() -> AbstractContextManager[Any]:
         "axes.spines.right": False,
     }
     return mpl.rc_context(own)
+
+
+class Panel(Axes):
+    """Matplotlib reads a title's size when it is set, by which time `theme` has ended."""
+
+    def set_title(self, label: str, *args: Any, **keywords: Any) -> Text:
+        # With `y`, a drawing need not search for a place above the ticks.
+        return super().set_title(label, *args, **{"fontdict": {"fontsize": 10}, "y": 1} | keywords)
 
 
 class Figure(matplotlib.figure.Figure):

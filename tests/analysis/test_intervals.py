@@ -4,7 +4,7 @@ from scipy import stats
 
 import cnnvit
 from cnnvit.analysis import intervals
-from cnnvit.analysis.findings import compare
+from cnnvit.analysis.comparisons import differences
 from cnnvit.analysis.intervals import holm, per_image_sample, seeds_needed
 
 
@@ -75,14 +75,14 @@ def test_seeds_needed_matches_the_t_tests_power_table(deviations, seeds):
 
 def test_a_gap_that_passes_alone_can_be_a_tie_among_many():
     close = {"a": runs(0.525), "b": runs(0.5)}
-    (alone,) = compare([("clean", close)])
-    together = compare((measure, close) for measure in ("clean", "noise", "corruption"))
+    (alone,) = differences({"clean": close})
+    together = differences(dict.fromkeys(("clean", "noise", "corruption"), close))
     assert not alone.is_tie
     assert all(found.is_tie and found.seeds_needed > 3 for found in together)
 
 
 def test_the_lower_error_leads():
-    (found,) = compare([("ece", {"a": runs(0.5), "b": runs(0.1)})])
+    (found,) = differences({"ece": {"a": runs(0.5), "b": runs(0.1)}})
     assert (found.leader, found.interval.estimate) == ("b", pytest.approx(-0.4))
 
 

@@ -10,10 +10,9 @@ import sys
 import numpy as np
 import pytest
 import torch
-from cnnvit.analysis.findings import Findings
-from cnnvit.report.sections import answer, deployment
 from helpers import CNNVIT, TINY, complete_study, reseal, variant
 from PIL import Image
+from report_inputs import said
 from torch import nn
 
 import cnnvit
@@ -25,6 +24,7 @@ from cnnvit.data.sources.forms import read_digits
 from cnnvit.deploy import convert, exports, script
 from cnnvit.records.formats import Completion, ExportRecord, Quantisation
 from cnnvit.records.timings import setting
+from cnnvit.report.report import Report
 from cnnvit.study.load import load_study
 from cnnvit.study.recipe import Recipe
 from cnnvit.study.stages import export_stages
@@ -262,13 +262,12 @@ def test_a_model_that_cannot_be_exported_is_reported_and_excluded(store, tmp_pat
     (tmp_path / "nets.py").write_text(NETS)
     keys = "seeds: 11\nmodels: {odd: {model: 'nets.py:branching'}}\nselection: {runtime: onnx}"
     study = variant(tmp_path, keys)
-    findings = Findings(collect(study, complete_study(study, store))[0])
-    assert set(findings.choice.ranking) == set(findings.evidence.timed) == {"cnn", "vit"}
-    for section in (answer.answer, deployment.accuracies):
-        told = " ".join(getattr(block, "text", "") for block in section(findings))
+    report = Report(collect(study, complete_study(study, store)))
+    assert report.standings.query("standing == 'excluded'").index.tolist() == ["odd"]
+    assert set(report.timings.query("chooses")["arch"]) == {"cnn", "vit"}
+    for told in (str(report.answer), said("select", report)):
         assert "with seed 11, it cannot be exported to ONNX" in told
-    (table,) = deployment.verdicts(findings)
-    excluded = table.data.set_index("Runtime")["Excluded"]
+    excluded = report.tables["verdicts"].set_index("Runtime")["Excluded"]
     assert (excluded["eager PyTorch"], excluded["ONNX Runtime fp32"]) == ("", "odd")
     assert export(store, tmp_path / "out", "--arch", "odd", study=study.path) == 1
     assert "cannot be exported" in capsys.readouterr().err and not (tmp_path / "out").exists()

@@ -12,19 +12,19 @@ import pandas as pd
 import pytest
 import torch
 from helpers import TINY, command, cpu, reseal, variant
+from report_inputs import said
 from sklearn.metrics import recall_score
 
 from cnnvit import stopwatch
 from cnnvit.analysis.collect import collect
-from cnnvit.analysis.findings import Findings
-from cnnvit.analysis.selection import select
+from cnnvit.analysis.selection import broken_limits
 from cnnvit.cli import main
 from cnnvit.deploy import latency
 from cnnvit.deploy.device_timings import take_timings
 from cnnvit.errors import Refusal
 from cnnvit.records.formats import ExportRecord, Hardware
 from cnnvit.records.timings import noise, setting
-from cnnvit.report.sections import answer, deployment
+from cnnvit.report.report import Report
 from cnnvit.study.schema import Selection
 
 
@@ -122,8 +122,10 @@ def test_noise_is_named_only_when_it_could_change_the_ranking(evidence, vit, bus
 
     occasion = {"cnn": timed([1] * 5), "vit": timed(vit)}
     assert noise(occasion) == told
-    first, *_ = deployment.speeds(Findings(replace(evidence, timings=[occasion])))
-    assert ("too noisy to rank" in getattr(first, "text", "")) == bool(told)
+    report = Report([replace(evidence, timings=[occasion])])
+    assert ("too noisy to rank" in said("select", report)) == bool(told)
+    verdicts = report.differences.set_index("measure")["Verdict"]
+    assert (verdicts["latency_ms"] == "too noisy") == bool(told)
 
 
 def on_pi(occasion, cores):
@@ -143,8 +145,8 @@ def test_hardware_is_named_and_found_by_its_cores(evidence, tmp_path, typed, nam
 
 def test_a_machine_without_int8_timings_is_told_how_to_get_them(evidence, trained, tmp_path):
     def notes(evidence, *more):
-        blocks = deployment.speeds(Findings(replace(evidence, timings=[*evidence.timings, *more])))
-        return [b.text for b in blocks if "int8 was not timed" in getattr(b, "text", "")]
+        told = said("select", Report([replace(evidence, timings=[*evidence.timings, *more])]))
+        return [line for line in told.splitlines() if "int8 was not timed" in line]
 
     there = {setting(each).runtime: on_pi(each, 4) for each in evidence.timings}
     (note,) = notes(evidence, there["eager"], there["onnx"])
@@ -161,41 +163,41 @@ def test_selection_uses_the_runtimes_own_accuracy_and_timing(evidence):
         scores["onnx", "validation", "clean"] = clean | {"correct": clean["prediction"] < 0}
         return replace(record, scores=scores)
 
-    best = Findings(evidence).figures["clean"].idxmax()
+    best = Report([evidence]).criteria["clean"].idxmax()
     records = {**evidence.records, best: list(map(spoilt, evidence.records[best]))}
-    findings = Findings(replace(evidence, records=records))
-    under = findings.under("onnx", str(setting(evidence.timed).hardware))
-    assert under.figures.at[best, "clean"] == 0 < findings.figures.at[best, "clean"]
+    report = Report([replace(evidence, records=records)])
+    under = report.select(runtime="onnx", hardware=str(setting(evidence.timed).hardware))
+    assert under.criteria.at[best, "clean"] == 0 < report.criteria.at[best, "clean"]
     (occasion,) = (each for each in evidence.timings if setting(each).runtime == "onnx")
     p95 = np.mean([np.percentile(timing.samples_ms, 95) for timing in occasion[best]])
-    assert under.figures.at[best, "p95_ms"] == pytest.approx(p95)
-    (table,) = deployment.verdicts(findings)
-    assert under.verdict.arch not in (best, None)
-    assert table.data["Choice"][1].startswith(evidence.label(under.verdict.arch))
-    assert table.data["Margin"][1] == pytest.approx(100 * under.figures["balanced"].max())
-    plot = list(deployment.speeds(findings))[-2]
-    drawn = plot.figure.axes[0].lines[evidence.archs.index(best)].get_xdata()
-    assert drawn[1] == pytest.approx(under.figures.at[best, "latency_ms"])
+    assert under.criteria.at[best, "p95_ms"] == pytest.approx(p95)
+    table = report.tables["verdicts"]
+    assert under.choice not in (best, None)
+    assert table["Choice"][1].startswith(evidence.label(under.choice))
+    assert table["Margin"][1] == pytest.approx(100 * under.criteria["balanced"].max())
+    drawn = report.figure("runtimes").axes[0].lines[evidence.archs.index(best)].get_xdata()
+    assert drawn[1] == pytest.approx(under.criteria.at[best, "latency_ms"])
 
 
 def test_worst_class_recall_is_scikit_learns(evidence):
     labels = evidence.labels["validation", "clean"]
     runs = evidence.scores("vit", "prediction", split="validation")
     worst = np.mean([recall_score(labels, run, average=None).min() for run in runs])
-    assert Findings(evidence).figures.at["vit", "worst_recall"] == pytest.approx(worst)
+    assert Report([evidence]).criteria.at["vit", "worst_recall"] == pytest.approx(worst)
 
 
 def test_each_limit_excludes_past_its_value_and_not_at_it():
     columns = {"p95_ms": [2, 3], "file_mib": [1, 4], "memory_mib": [60, np.nan]}
     figures = pd.DataFrame({"clean": 0.5, "worst_recall": [0.4, 0.1], **columns}, ["a", "b"])
     rule = Selection(max_p95_ms=2, max_file_mib=1, max_memory_mib=60, min_class_recall=0.4)
-    assert select(figures, rule).excluded == {
+    assert {arch: broken_limits(row, rule) for arch, row in figures.iterrows()} == {
+        "a": [],
         "b": [
             "a p95 latency of 3 ms, over max_p95_ms 2",
             "a file of 4 MiB, over max_file_mib 1",
             "no timing to hold against max_memory_mib 60",
             "a recall of 0.1 in its worst class, under min_class_recall 0.4",
-        ]
+        ],
     }
 
 
@@ -231,15 +233,15 @@ def test_another_machines_timings_become_a_profile_to_choose_by(
     ]
 
     def under(keys):
-        return Findings(collect(variant(tmp_path, f"selection: {{{keys}}}"), store)[0])
+        return Report(collect(variant(tmp_path, f"selection: {{{keys}}}"), store))
 
     there = under("runtime: onnx, hardware: pi <")
-    assert there.figures.at["vit", "latency_ms"] == pytest.approx(np.mean(expected))
-    assert not setting(under("runtime: onnx").evidence.timed).imported
-    (table,) = deployment.verdicts(there)
-    assert table.data["Hardware"].nunique() == 2
+    assert there.criteria.at["vit", "latency_ms"] == pytest.approx(np.mean(expected))
+    assert not setting(under("runtime: onnx").by_dataset[0].timed).imported
+    table = there.tables["verdicts"]
+    assert table["Hardware"].nunique() == 2
     for name in ("jetson", "cores"):  # none has that name, and both have this
-        told = next(answer.answer(under(f"runtime: onnx, hardware: {name}"))).text
+        told = str(under(f"runtime: onnx, hardware: {name}").answer)
         assert f"no single timing fits ONNX Runtime fp32 on {name!r}" in told and "Pi <5>" in told
 
 
@@ -266,9 +268,9 @@ def test_other_timings_are_refused_whole(study, store, brought_back, tmp_path, c
 def test_records_without_exports_still_report(study, store):
     for job in store.jobs(study):
         shutil.rmtree(store.own(job) / "exports")
-    findings = Findings(collect(study, store)[0])
-    assert [setting(each).runtime for each in findings.evidence.timings] == ["eager"]
-    assert "not been exported" in next(deployment.accuracies(findings)).text
+    report = Report(collect(study, store))
+    assert set(report.timings["runtime"]) == {"eager"}
+    assert "not been exported" in said("select", report)
 
 
 @pytest.mark.parametrize(("runtime", "kept"), [("onnx", True), ("int8", False)])

@@ -5,7 +5,7 @@ import shutil
 import pandas as pd
 import pytest
 from helpers import complete_study, reseal, train, variant
-from test_report import blocks, text
+from report_inputs import said
 
 from cnnvit.analysis.collect import collect
 from cnnvit.api.studies import plan_run
@@ -18,8 +18,7 @@ from cnnvit.records import run as files
 from cnnvit.records.files import write_atomic
 from cnnvit.records.formats import Completion
 from cnnvit.records.store import Store
-from cnnvit.report.blocks import Table
-from cnnvit.report.sections import provenance, training
+from cnnvit.report.report import Report
 
 SEARCH = """
 search: {lr: [1e-7, 1e-2]}
@@ -114,16 +113,18 @@ def test_a_run_trains_the_missing_trial_and_then_the_winners_seeds(searched, tmp
 
 def test_the_report_shows_every_trial_and_the_compute(searched):
     study, store = searched
-    made = blocks(collect(study, store)[0], training.search, provenance.limits)
-    (table,) = (block.data for block in made if isinstance(block, Table))
+    report = Report(collect(study, store))
+    table = report.tables["trials"]
     runs = [store.own(trial) for trial in store.trials(study)]
-    assert table[training.TOP1].tolist() == [100 * run.history()["val_top1"].max() for run in runs]
+    assert table["Validation top-1 (%)"].tolist() == [
+        100 * run.history()["val_top1"].max() for run in runs
+    ]
     assert table["Winner"].tolist() == ["", "yes"] * 2
     flops = [6 * r.completion().macs * 3 * r.completion().data.counts["train"] for r in runs]
     assert (1e12 * table["TFLOPs"]).tolist() == pytest.approx(flops)
     seconds = pd.concat(run.history() for run in runs)["train_seconds"].sum()
     assert table["Seconds"].sum() == pytest.approx(seconds)
-    assert "ends there for lr" in text(made) and "2 trials a model" in text(made)
+    assert "ends there for lr" in said("search", report)
 
 
 def test_trials_are_published_during_the_search_and_no_record_twice(

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from helpers import ROOT
+from report_inputs import said
 from sklearn.datasets import load_sample_image
 
 import cnnvit
@@ -63,7 +64,8 @@ def test_faint_noise_costs_what_the_note_says_and_guessers_pass_nobody(tmp_path)
     report = cnnvit.load_report("frontier", tmp_path)
     sweep = report.tables["noise-sweep"]
     assert set((sweep["σ 0"] - sweep["σ 0.025"]).round(-1)) == {30} and "30 points" in STUDY.note
-    assert str(report.section("noise-sweep")) == "The lead passes from CNN to ViT near σ = 0.072."
+    crossings = [line for line in said("robustness", report).splitlines() if "passes" in line]
+    assert crossings == ["The lead passes from CNN to ViT between σ = 0.05 and 0.075."]
 
 
 def test_the_figures_of_50_epochs_are_those_of_the_records(tmp_path):

@@ -8,11 +8,11 @@ import pytest
 from helpers import complete_study, reseal, train, variant
 
 from cnnvit.analysis.collect import collect
-from cnnvit.analysis.evidence import common_setting
 from cnnvit.errors import Refusal
 from cnnvit.records import run as files
 from cnnvit.records.files import write_atomic
 from cnnvit.records.formats import Attempts, Completion, TimingRecord
+from cnnvit.report.report import Report
 from cnnvit.training import loop, probes
 
 
@@ -147,5 +147,5 @@ def test_other_hardware_costs_the_runtime_figures_only(study, store, run):
     for path in run.folder.glob("timing/*"):
         reseal(path, TimingRecord, hardware=other)
     (evidence,) = collect(study, store)
-    assert not evidence.timed and common_setting(evidence.all_records) is None
+    assert not evidence.timed and "runtime" not in Report([evidence]).tables
     assert "different hardware" in evidence.notes[0] and evidence.scores("cnn").any()

@@ -5,17 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 from helpers import TINY, complete_study, cpu, interrupt, train
-from test_report import blocks
 
 import cnnvit
 from cnnvit.analysis.collect import collect
-from cnnvit.analysis.evidence import common_setting
 from cnnvit.cli import main
 from cnnvit.pipeline.plan import Plan
 from cnnvit.pipeline.status import standings
 from cnnvit.records import run as files
-from cnnvit.report.blocks import Table
-from cnnvit.report.sections.provenance import provenance
+from cnnvit.report.report import Report
 from cnnvit.training import attempt
 
 NOTICE = "cnn seed 11 has lost its local/checkpoint.pt, so it trains from the start."
@@ -47,12 +44,8 @@ def test_a_report_describes_only_the_attempts_that_made_the_run(study, store, jo
     if lost:
         (store.own(job) / files.CHECKPOINT).unlink()
     (evidence,) = collect(study, complete_study(study, store))
-    (table,) = (
-        block
-        for block in blocks(evidence, provenance)
-        if isinstance(block, Table) and "Run id" in block.data
-    )
-    assert table.data[["Attempts", "Precision"]].iloc[0].tolist() == told
+    table = Report([evidence]).tables["provenance"]
+    assert table[["Attempts", "Precision"]].iloc[0].tolist() == told
     assert any("different precisions" in note for note in evidence.notes) != lost
 
 
@@ -62,7 +55,7 @@ def test_a_run_that_lost_its_attempts_after_its_last_epoch_still_reports(study, 
         (run / name).unlink()
     assert [attempt.number for attempt in train(job, store).completion().attempts] == [2]
     (evidence,) = collect(study, store)
-    assert "fp32" in common_setting(evidence.all_records)
+    assert Report([evidence]).runs["trained_on"].str.contains("fp32").tolist() == [True] * 4
 
 
 def test_the_pace_leaves_out_what_the_first_step_sets_up(study, store, job, monkeypatch):

@@ -4,33 +4,30 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
-from helpers import ROOT, run_cells
+from helpers import ROOT
+from report_inputs import run_notebook, text
 
+import cnnvit
 from cnnvit.analysis.collect import collect
-from cnnvit.analysis.findings import Findings
 from cnnvit.errors import Refusal
-from cnnvit.pipeline.publish import NOT_BORNE_OUT
-from cnnvit.records.store import Store
 from cnnvit.report.report import Report
-from cnnvit.study.load import load_study
 
-STUDY = "paper"
+STUDY, REFUSAL = "paper", "The essay says that"
 
 
 @pytest.fixture(scope="module")
-def evidence(tmp_path_factory):
-    (found,) = collect(load_study(STUDY), Store(tmp_path_factory.mktemp("runs")))
-    return found
+def paper():
+    return cnnvit.load_report(STUDY).by_dataset[0]
 
 
-def with_cnn_scores(evidence, key, taken_from):
+def with_cnn_scores(paper, key, taken_from):
     """As if each CNN run had scored in `key` what the runs of (arch, key) did."""
     arch, source = taken_from
     runs = [
         replace(run, scores=run.scores | {key: other.scores[source]})
-        for run, other in zip(evidence.records["cnn"], evidence.records[arch], strict=True)
+        for run, other in zip(paper.records["cnn"], paper.records[arch], strict=True)
     ]
-    return Findings(replace(evidence, records=evidence.records | {"cnn": runs}))
+    return replace(paper, records=paper.records | {"cnn": runs})
 
 
 CLEAN, NOISE = ("base", "test", "clean"), ("base", "test", "noise")
@@ -45,23 +42,24 @@ ADAPTED, CONTROL = ("bn-adapted", "test", "noise"), ("bn-control", "test", "nois
         (ADAPTED, ("cnn", CONTROL), "noisy BatchNorm statistics help the CNN"),
     ],
 )
-def test_a_claim_that_the_records_deny_is_refused(evidence, key, taken_from, premise, monkeypatch):
-    denied = with_cnn_scores(evidence, key, taken_from)
-    with pytest.raises(Refusal, match=f"^{NOT_BORNE_OUT} {premise}. That is not so"):
-        run_cells("essay", Report([denied]), monkeypatch)
+def test_a_claim_that_the_records_deny_is_refused(paper, key, taken_from, premise):
+    denied = with_cnn_scores(paper, key, taken_from)
+    with pytest.raises(Refusal, match=f"^{REFUSAL} {premise}. That is not so"):
+        run_notebook("essay", Report([denied]))
 
 
-def test_other_models_get_no_essay(study, store, monkeypatch):
-    with pytest.raises(Refusal, match=NOT_BORNE_OUT):
-        run_cells("essay", Report([Findings(*collect(study, store))]), monkeypatch)
+def test_other_models_get_no_essay(study, store):
+    with pytest.raises(Refusal, match=REFUSAL):
+        run_notebook("essay", Report(collect(study, store)))
 
 
-def test_its_figures_are_those_of_the_csv_files(evidence, monkeypatch):
-    study = evidence.study.model_copy(update={"note": "<b>"})
-    _, shown = run_cells("essay", Report([Findings(replace(evidence, study=study))]), monkeypatch)
-    told, folder = " ".join(html.data for html in shown), ROOT / "reports" / STUDY
-    assert "&lt;b&gt;" in told and "names CNN" in told
-    assert "Does not hold: ECE. Holds: Clean top-1, Noisy top-1, NLL, Brier score." in told
+def test_its_figures_are_those_of_the_csv_files(paper):
+    study = paper.study.model_copy(update={"note": "<b>"})
+    _, shown = run_notebook("essay", Report([replace(paper, study=study)]))
+    told, folder = text(shown), ROOT / "reports" / STUDY
+    assert "<b>" in told and "names CNN" in told
+    differing = shown[-1].frame["Figure"].str.split(r"[:,]").str[0]
+    assert {"ECE", "ViT's latency", "Score"} <= set(differing)
     results = pd.read_csv(folder / "results.csv").query("split == 'test'")
     mean = results.groupby(["arch", "variant", "condition", "metric"])["value"].mean()
     clean, noisy = (mean["cnn", "base", condition, "top1"] for condition in ("clean", "noise"))

@@ -2,21 +2,18 @@
 
 import doctest
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT, command, run_cells, variant
-from test_report import recast, weighted
+from helpers import ROOT, command, variant
+from report_inputs import recast, run_notebook, with_dataset
 
 import cnnvit
 from cnnvit import Refusal
 from cnnvit.analysis.collect import collect
-from cnnvit.analysis.findings import Findings
-from cnnvit.pipeline.publish import write_report
-from cnnvit.report.blocks import Section, Table
 from cnnvit.report.report import Report
+from cnnvit.report.style import png
 from cnnvit.study.schema import Weights
 
 
@@ -26,11 +23,11 @@ def paper():
 
 
 @pytest.fixture(scope="module")
-def evidence(study, trained):
+def real(study, trained):
     return collect(study, trained)[0]
 
 
-@pytest.mark.parametrize("name", ["figure", "section", "on", "select", "by_class"])
+@pytest.mark.parametrize("name", ["figure", "interval", "predictions", "on", "select", "by_class"])
 def test_each_method_has_an_example_that_runs(name):
     (found,) = doctest.DocTestFinder().find(getattr(Report, name), globs={"cnnvit": cnnvit})
     failed, tried = doctest.DocTestRunner().run(found)
@@ -65,9 +62,10 @@ def test_tables_are_numbers_and_what_a_reader_changes_stays_theirs(paper):
             lambda r: r.tables["acuracy"],
             "^This report has no table 'acuracy'. Did you .*provenance",
         ),
-        (lambda r: r.figure("margin"), "no figure 'margin'.*It has: answer, learning-curves"),
+        (lambda r: r.figure("margin"), "no figure 'margin'.*It has: answer, accuracy"),
         (lambda r: r.figure(nme="score"), "missing|no argument"),
-        (lambda r: r.section("x"), "no section 'x'. It has: answer"),
+        (lambda r: r.interval("clen", "cnn"), "no measure 'clen'. Did you mean 'clean'"),
+        (lambda r: r.predictions("fog:3", "int8"), "no variant 'int8'. It has: base"),
         (lambda r: r.on("mnist"), "It has: cifar100"),
         (lambda r: r.by_class("fog"), "no condition 'fog'.*fog:3"),
         (
@@ -103,7 +101,7 @@ def test_select_gives_what_a_study_file_with_those_keys_would(study, trained, tm
 def test_select_moves_the_choice_and_leaves_the_report_alone(paper):
     noisy = paper.select(weights={"noise": 0.6, "latency": 0})
     assert (noisy.choice, noisy.tables["score"]["Model"][0], paper.choice) == ("vit", "ViT", "cnn")
-    assert "Choose ViT." in noisy._repr_html_() and "learning-curves" in noisy._repr_html_()
+    assert "Choose ViT." in noisy._repr_html_()
     assert noisy.study.selection.split == "test"
     assert noisy.select(max_params=9).choice is None
 
@@ -114,75 +112,37 @@ def test_a_new_weight_on_corruptions_excludes_the_files_that_were_not_scored_the
     assert "has not been scored under corruptions" in str(robust.select(runtime="int8").answer)
 
 
-def test_several_data_sets_share_tables_and_name_the_one_that_is_meant(evidence, tmp_path):
+def test_several_data_sets_share_tables_and_name_the_one_that_is_meant(real, tmp_path):
     one, two = (
-        recast(evidence, dict(zip("AB", archs, strict=True)), weights=Weights(params=1))
+        recast(real, dict(zip("AB", archs, strict=True)), weights=Weights(params=1))
         for archs in (("cnn", "vit"), ("vit", "cnn"))
     )
-    two = replace(two, dataset=two.dataset.model_copy(update={"name": "my photos"}))
-    report = Report([Findings(one), Findings(two)], tmp_path)
+    two = with_dataset(two, name="my photos")
+    report = Report([one, two], tmp_path)
     for ask in (lambda: report.choice, lambda: report.figure("accuracy"), report.by_class):
         with pytest.raises(Refusal, match=r"or report.on\('my photos'\)"):
             ask()
     assert {report.on(name).choice for name in report.datasets} == {"A", "B"}
-    assert str(report.answer).startswith("The choice depends on the data: on digits it is")
+    assert "The choice depends on the data: on digits it is" in str(report.answer)
     assert report.tables["budgets"]["Data"].tolist() == ["digits"] * 2 + ["my photos"] * 2
-    report.section("budgets")
-    saved = sorted(file.name for file in tmp_path.glob("tables/*.csv"))
+    for name in report.datasets:
+        run_notebook("aggregate", report, dataset=name)
+    saved = sorted(file.name for file in tmp_path.glob("tables/budgets*.csv"))
     assert saved == ["budgets-digits.csv", "budgets-my-photos.csv"]
     small = cnnvit.load_report("lightweight-small")  # one model, which is in a tie on one of them
     assert small.choice == "efficientnet-b0" and "depends on the data" not in str(small.answer)
 
 
-def test_the_explorer_draws_the_class_and_corruption_that_are_picked(evidence, monkeypatch):
-    import matplotlib.pyplot as plt
-
-    drawn = []
-    monkeypatch.setattr(plt, "show", lambda: drawn.append(plt.gca()) or plt.close())
-    names, _ = run_cells("explore", Report([Findings(weighted(evidence))]), monkeypatch)
-    snow = evidence.scores("cnn", condition="snow:5")
-    threes = snow[:, evidence.labels["test", "snow:5"] == 3]
-    for picker, value, scores in (("family", "snow", snow), ("place", 3, threes)):
-        names["pickers"][picker].value = value
-        assert drawn[-1].lines[0].get_xydata()[-1] == pytest.approx([5, 100 * scores.mean()])
-
-
-@pytest.mark.parametrize("name", ["aggregate", "robustness", "select", "explore"])
-def test_the_notebooks_own_cells_take_odd_studies(evidence, name, monkeypatch):
-    monkeypatch.setattr("matplotlib.pyplot.show", lambda: None)
-    hopeless = replace(recast(evidence, {"A": "cnn"}, seeds=1, max_params=9), timings=[])
-    for report in (Report([Findings(hopeless)]), cnnvit.load_report("lightweight-small")):
-        assert run_cells(name, report, monkeypatch)[0]["report"] is report
-
-
-def test_a_table_without_rows_is_shown_and_saved(tmp_path):
-    table = Table("confusions", "", pd.DataFrame(columns=["Class", "Share (%)"]))
-    Section([table]).save(tmp_path)
-    assert "Share (%)" in table._repr_html_()
-    assert r"Share (\%)" in (tmp_path / "tables/confusions.tex").read_text()
-
-
-def test_a_published_report_keeps_no_pdf_or_notebook(study, store, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (folder := tmp_path / "reports" / study.name / "figures").mkdir(parents=True)
-    for stale in (folder / "accuracy.pdf", folder.parent / "aggregate.ipynb"):
-        stale.touch()
-    answer, page = write_report(study, store, None, publish=True)
-    assert answer == str(cnnvit.load_report(study, store.folder).answer)
-    assert (folder / "answer.png").is_file() and (page.parent / "tables/accuracy.tex").is_file()
-    assert not [file for file in page.parent.rglob("*") if file.suffix in (".pdf", ".ipynb")]
-
-
-def frames(evidence, arch):
+def frames(real, arch):
     columns = ["prediction", "confidence", "nll", "brier"]
-    runs = [run.scores["base", "test", "clean"] for run in evidence.records[arch]]
-    labels = evidence.labels["test", "clean"]
+    runs = [run.scores["base", "test", "clean"] for run in real.records[arch]]
+    labels = real.labels["test", "clean"]
     return [pd.DataFrame({"label": labels, **{c: run[c] for c in columns}}) for run in runs]
 
 
 def test_compare_gives_the_reports_differences(paper):
-    evidence = paper.findings[0].evidence
-    ours = cnnvit.compare({evidence.label(arch): frames(evidence, arch) for arch in evidence.archs})
+    real = paper.by_dataset[0]
+    ours = cnnvit.compare({real.label(arch): frames(real, arch) for arch in real.archs})
     theirs = paper.tables["differences"].replace("Clean top-1 (points)", "Top-1 (points)")
     assert list(ours) == list(theirs)
     assert ours["Measure"].tolist() == ["Top-1 (points)", "ECE", "NLL", "Brier score"]
@@ -191,8 +151,8 @@ def test_compare_gives_the_reports_differences(paper):
     pd.testing.assert_frame_equal(ours, theirs.loc[ours.index])
 
 
-def test_compare_takes_names_lone_frames_and_correct_alone(evidence):
-    (cnn, _), vit = frames(evidence, "cnn"), frames(evidence, "vit")
+def test_compare_takes_names_lone_frames_and_correct_alone(real):
+    (cnn, _), vit = frames(real, "cnn"), frames(real, "vit")
     plain = cnnvit.compare({"a": [cnn[["label", "prediction"]]], "b": vit})
     named = [f[["label", "prediction"]].map("class {}".format).astype("category") for f in vit]
     marked = pd.DataFrame({"label": named[0]["label"], "correct": cnn.eval("label == prediction")})
@@ -242,6 +202,45 @@ def test_a_figure_keeps_its_pixels_under_a_users_tight_savefig():
     import matplotlib as mpl
 
     report = cnnvit.load_report("paper")
-    plain = report.figure("accuracy").png()
+    plain = png(report.figure("accuracy"))
     with mpl.rc_context({"savefig.bbox": "tight"}):
-        assert report.figure("accuracy").png() == plain
+        assert png(report.figure("accuracy")) == plain
+
+
+@pytest.mark.parametrize(
+    "stack",
+    [
+        lambda seeds: pd.concat(seeds),
+        lambda seeds: pd.concat(seeds, keys=[11, 29]),
+        lambda seeds: pd.concat(
+            [own.assign(seed=n) for n, own in enumerate(seeds)], ignore_index=True
+        ),
+        lambda seeds: pd.concat([own.assign(path=own.index) for own in seeds], ignore_index=True),
+    ],
+)
+def test_compare_refuses_seeds_that_are_stacked_in_one_frame(real, stack):
+    with pytest.raises(Refusal, match="one frame for each seed"):
+        cnnvit.compare({arch: stack(frames(real, arch)) for arch in real.archs})
+    apart = {arch: [own.assign(seed=1) for own in frames(real, arch)] for arch in real.archs}
+    assert len(cnnvit.compare(apart)) == 4
+
+
+def test_a_report_is_read_again_once_a_record_changes(study, store):
+    first, second = (cnnvit.load_report(study, store.folder) for _ in range(2))
+    assert first.by_dataset[0] is second.by_dataset[0]
+    file = next(store.folder.glob("*/eval/clean-*.parquet"))
+    file.write_bytes(file.read_bytes()[::-1])
+    with pytest.raises(Refusal, match="checksum"):
+        cnnvit.load_report(study, store.folder)
+
+
+def test_a_figure_is_the_readers_to_go_on_with(paper, monkeypatch):
+    figure = paper.figure("noise-sweep")
+    (ax,) = figure.axes
+    assert [text.get_text() for text in ax.legend().get_texts()] == ["CNN", "ViT"]
+    assert ax.set_xlabel(r"$\sigma$").get_parse_math()
+    shown = []
+    monkeypatch.setattr("IPython.core.getipython.get_ipython", lambda: True)
+    monkeypatch.setattr("IPython.display.display", shown.append)
+    figure.show()
+    assert shown == [figure]
