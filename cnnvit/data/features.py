@@ -20,7 +20,7 @@ from cnnvit.metrics import Array
 
 MODEL = "mobilenetv4_conv_small.e2400_r224_in1k"
 MIDDLE_STAGES = (2, 3)  # The last stage has learnt to ignore mirroring, and these have not.
-BATCH = 8  # It fits a CPU's cache.
+BATCH = 16  # It fits a CPU's cache.
 IMAGES_A_FILE = 2048
 
 
@@ -88,7 +88,8 @@ def _computed(compute: Callable[[Any], Array], files: list[BytesIO]) -> Array:
 
     def batch(start: int) -> Array:
         images = map(Image.open, files[start : start + BATCH])
-        pixels = np.stack([image.resize(size, Image.Resampling.BILINEAR) for image in images])
+        resized = (image.resize(size, Image.Resampling.BILINEAR) for image in images)
+        pixels = np.stack([np.asarray(image) for image in resized])
         return compute(((torch.from_numpy(pixels) - mean) / deviation).permute(0, 3, 1, 2))
 
     pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
@@ -111,11 +112,12 @@ def _model() -> Any:
 
     import timm
     import torch
+    from timm.layers.conv_bn_act import ConvNormAct
 
     with torch.random.fork_rng(devices=[]):  # The caller's random numbers stay as they were.
         model = timm.create_model(MODEL, True, num_classes=0, pretrained_cfg_overlay=weights)
-    for layer in model.eval().modules():  # Folding in BatchNorm saves a third of the time.
-        if isinstance(layer, timm.layers.ConvNormAct):
+    for layer in model.eval().modules():  # With BatchNorm folded in, it runs faster.
+        if isinstance(layer, ConvNormAct):
             layer.conv = torch.nn.utils.fuse_conv_bn_eval(layer.conv, layer.bn)
             layer.bn = layer.bn.act
     return model.requires_grad_(False).to(memory_format=torch.channels_last)
