@@ -145,7 +145,7 @@ def test_flags_last_from_the_run_to_its_mistakes_and_its_export(patients, tmp_pa
     assert list(saved["file"]) == [f"'{name}" for name in mistakes["file"]]
     given_labels = pd.read_csv(patients / "t.csv").set_index("file")["finding"]
     assert list(given_labels[mistakes["file"]]) == list(mistakes["label"])
-    assert "Figure: mistakes" in (tmp_path / "out/report.html").read_text("utf-8")
+    assert 'alt="The surest mistakes' in (tmp_path / "out/report.html").read_text("utf-8")
 
     assert main(["export", str(study), *runs, "--arch", "cnn", "--out", str(tmp_path / "m")]) == 0
     capsys.readouterr()
