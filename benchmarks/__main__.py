@@ -15,7 +15,7 @@ from cnnvit.api.studies import device_memory
 from cnnvit.data.cache import prepare
 from cnnvit.errors import Refusal
 from cnnvit.models.budget import costs
-from cnnvit.pipeline.sharing import Slot, share
+from cnnvit.pipeline.slots import Slot, share
 from cnnvit.records.provenance import cores
 from cnnvit.study.identity import plan_jobs
 from cnnvit.study.load import load_study

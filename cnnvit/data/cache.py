@@ -13,7 +13,7 @@ from cnnvit.data.decoding import Contents, decode_source
 from cnnvit.data.pixels import READING
 from cnnvit.data.problems import REMEDIES
 from cnnvit.data.sources import download
-from cnnvit.data.sources.forms import DIGITS, find_source
+from cnnvit.data.sources.detect import DIGITS, find_source
 from cnnvit.data.sources.source import LITTER, NOT_IMAGES, Source
 from cnnvit.data.sources.tables import TABLES
 from cnnvit.errors import Refusal, writing
@@ -150,13 +150,14 @@ def look_into(path: Path, size: int, reading: Reading = AS_IT_IS) -> tuple[DataN
             _replace(seen, json.dumps({stamp: contents.model_dump()}))
         name, folder = name_of(path, contents), cached_folder(contents.digest, size)
         # The same pixels may have come under other names before.
-        if contents.groups or not json.loads((folder / CONTENTS).read_bytes())["groups"]:
+        if contents.superclasses or not json.loads((folder / CONTENTS).read_bytes())["groups"]:
             _replace(folder / CONTENTS, _summary(contents))
     return name, contents
 
 
 def _summary(contents: Contents) -> str:
-    return json.dumps(contents.model_dump(include={"classes", "groups", "names"}))
+    summary = {"classes": contents.classes, "groups": contents.superclasses}
+    return json.dumps(summary | {"names": contents.names})
 
 
 def _replace(path: Path, text: str) -> None:

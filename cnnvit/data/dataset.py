@@ -76,7 +76,7 @@ class Dataset:
     """The training, validation and test images, and the names of their classes."""
 
     classes: list[str]
-    groups: list[str] | None  # each class's coarse class
+    superclasses: list[str] | None  # each class's coarse class
     splits: dict[str, Split]
     name: DataName
     # In splits that the user made, the places of the test images with a relative in training.

@@ -34,7 +34,7 @@ class Contents(Frozen):
 
     digest: str
     classes: list[str]
-    groups: list[str] | None  # each class's coarse class
+    superclasses: list[str] | None  # each class's coarse class
     depth: int | None
     skipped: dict[str, list[str]]  # by reason
     told: list[str]
@@ -72,7 +72,7 @@ def decode_source(source: Source, size: int, folder: Path) -> Contents:
     rows = [row for own in parts.values() for row in own]
     # Numbered as they come, so that their names play no part. An empty cell is no group.
     groups = pd.factorize(pd.Series([row.group or n for n, row in enumerate(rows)]))[0]
-    has_groups = any(part.owners for part in source.parts.values())
+    has_groups = any(part.groups for part in source.parts.values())
     whole, start = hashlib.sha256(), 0
     for split, own in parts.items():
         whole.update(f"{split}:{len(own)}:".encode())
@@ -90,7 +90,7 @@ def decode_source(source: Source, size: int, folder: Path) -> Contents:
     return Contents(
         digest=whole.hexdigest(),
         classes=source.classes,
-        groups=source.groups,
+        superclasses=source.superclasses,
         depth=source.depth,
         skipped={reason: each for reason, each in source.notes.skipped.items() if each},
         told=source.notes.told,
@@ -141,7 +141,7 @@ def _decode_part(
     workers = Parallel(threads, prefer="threads", return_as="generator", batch_size=16)
     decoded = workers(map(delayed(partial(_shrink, size)), part.loaders))
     bar = tqdm(decoded, f"Decoding {stem.name}", len(part.labels), disable=None, leave=False)
-    groups = part.owners or [""] * len(part.names)
+    groups = part.groups or [""] * len(part.names)
     unsorted, archived = stem.with_suffix(".unsorted"), set(archive.namelist())
     rows: list[_Row] = []
     with unsorted.open("w+b") as scratch, stem.with_suffix(".u8").open("wb") as file:

@@ -6,7 +6,7 @@ from pathlib import Path
 from cnnvit.analysis.screening import FIRST_IMAGES, ruled_out
 from cnnvit.data.cache import locate, prepare
 from cnnvit.data.dataset import open_dataset
-from cnnvit.data.sources.forms import find_source
+from cnnvit.data.sources.detect import find_source
 from cnnvit.errors import Refusal, counted, duration
 from cnnvit.models.hub import is_fetched
 from cnnvit.pipeline.execute import Kernels, shipped

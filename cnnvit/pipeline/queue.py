@@ -21,7 +21,7 @@ from cnnvit.study.schema import Study
 
 SUBMISSION = "submission.json"
 FOLLOW_UPS = {
-    "funnel": "screen and its finalists",
+    "screen": "screen and its finalists",
     "seeds": "submission of the winners' seeds",
     "evaluate": "evaluation and export",
     "time": "timing and report",

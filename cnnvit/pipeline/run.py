@@ -15,7 +15,7 @@ from cnnvit.pipeline.execute import TORCH, Kernels, shipped
 from cnnvit.pipeline.forecast import forecast
 from cnnvit.pipeline.plan import Plan, resolve
 from cnnvit.pipeline.publish import check_publishable, write_report
-from cnnvit.pipeline.sharing import Slot, share
+from cnnvit.pipeline.slots import Slot, share
 from cnnvit.records.provenance import cores
 from cnnvit.records.resolved import resolutions, save_resolved, source_of
 from cnnvit.records.screens import finalists, read_screening

@@ -21,7 +21,7 @@ from cnnvit.pipeline import queue, steps
 from cnnvit.pipeline.execute import Kernels
 from cnnvit.pipeline.plan import Plan
 from cnnvit.pipeline.run import driving, report, run_here
-from cnnvit.pipeline.sharing import Slot
+from cnnvit.pipeline.slots import Slot
 from cnnvit.records.files import write_atomic
 from cnnvit.records.resolved import save_resolved
 from cnnvit.records.run import CHECKPOINT, WEIGHTS
@@ -84,13 +84,13 @@ class Task:
             files = list((runs / self.run).glob(CHECKPOINT))
         else:
             files = list(runs.glob("**/eval/*.json"))
-        if self.step == "funnel":
+        if self.step == "screen":
             files += runs.glob(f"*/{CHECKPOINT}")
         return {(file, file.stat().st_mtime_ns) for file in files}
 
     def _work(self, plan: Plan, kernels: Kernels) -> Path | None:
         """Returns the report's page, if it wrote one."""
-        if self.step == "funnel":
+        if self.step == "screen":
             return run_here(plan, 1, kernels)[1]
         if self.step == "train":
             own = [job for job in (*plan.jobs, *plan.trials) if job.spec.folder_name == self.run]
@@ -128,8 +128,8 @@ def submit_study(plan: Plan, asked: Resources, kernels: Kernels) -> None:
     save_resolved(study, store)
     if study.screen:  # each of its steps depends on the last, so it is one job
         with locked(queue.folder(store) / "lock"):
-            ticket = queue.tickets(store).get(name := queue.follow_up(study, "funnel"))
-            number = (ticket and ticket.number) or _submit({name: Task(plan, asked, "funnel")})
+            ticket = queue.tickets(store).get(name := queue.follow_up(study, "screen"))
+            number = (ticket and ticket.number) or _submit({name: Task(plan, asked, "screen")})
         return print(f"The whole study is job {number}. `cnnvit status` follows it.")
     with driving(plan), locked(queue.folder(store) / "lock"):
         # Slurm is asked first: a job that ends meanwhile is then seen as queued or as done.

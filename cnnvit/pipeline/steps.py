@@ -14,7 +14,7 @@ from cnnvit.errors import Refusal
 from cnnvit.pipeline.execute import TORCH, Kernel, Kernels, shipped
 from cnnvit.pipeline.plan import Plan
 from cnnvit.pipeline.progress import ProgressLine, watch
-from cnnvit.pipeline.sharing import Slot
+from cnnvit.pipeline.slots import Slot
 from cnnvit.pipeline.status import standings, summary
 from cnnvit.records.provenance import allowed_threads
 from cnnvit.records.resolved import save_resolved, source_of

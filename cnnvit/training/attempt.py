@@ -211,7 +211,7 @@ def _complete(job: Job, run: Run, state: State, dataset: Dataset, steps: int) ->
     data = DataRecord(
         name=job.dataset.name,
         classes=job.dataset.class_names or tuple(dataset.classes),
-        groups=tuple(dataset.groups) if dataset.groups else None,
+        groups=tuple(dataset.superclasses) if dataset.superclasses else None,
         counts={name: len(split) for name, split in dataset.splits.items()},
         split_digest=dataset.split_digest,
         broken=job.dataset.broken,

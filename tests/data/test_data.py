@@ -27,7 +27,7 @@ def test_every_form_of_the_same_images_is_one_data_set(tmp_path, monkeypatch):
         monkeypatch.setenv("CNNVIT_CACHE", str(tmp_path / f"cache-{form.__name__}"))
         name = prepare(str(form(tmp_path / form.__name__)), 32)
         data = open_dataset(name, Recipe())
-        found.append((name.digest, data.split_digest, data.classes, data.groups))
+        found.append((name.digest, data.split_digest, data.classes, data.superclasses))
         test = data.splits["test"]
         stored = {(i.tobytes(), y) for i, y in zip(test.images, test.labels, strict=True)}
         assert stored == {(i.tobytes(), y) for i, y in zip(*SPLITS["test"], strict=True)}
@@ -86,7 +86,7 @@ def test_real_cifar100():
     assert per_class == {"train": {450}, "validation": {50}, "test": {100}}
     means = data.splits["test"].images.mean(axis=(0, 1, 2)) / 255
     assert means == pytest.approx([0.50879641, 0.48739301, 0.44194221], abs=1e-7)
-    assert (data.classes[26], len(set(data.groups))) == ("crab", 20)
+    assert (data.classes[26], len(set(data.superclasses))) == ("crab", 20)
 
 
 @given(st.lists(st.integers(1, 60), min_size=2, max_size=6), st.integers(0, 2**16))

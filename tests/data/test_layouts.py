@@ -22,7 +22,7 @@ from PIL import Image
 
 from cnnvit.data.pixels import decode
 from cnnvit.data.sources import source
-from cnnvit.data.sources.forms import find_source
+from cnnvit.data.sources.detect import find_source
 from cnnvit.data.sources.names import spelling
 from cnnvit.errors import Refusal
 from cnnvit.study.schema import Reading
@@ -56,7 +56,7 @@ def column(found, field):
     for split, part in found.parts.items():
         each = {
             "label": [found.classes[label] for label in part.labels],
-            "group": part.owners,
+            "group": part.groups,
             "split": [split] * len(part.names),
         }
         values |= zip(part.names, each[field], strict=True)

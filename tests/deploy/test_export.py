@@ -20,7 +20,7 @@ from cnnvit.analysis.collect import collect
 from cnnvit.cli import main
 from cnnvit.data.dataset import open_dataset
 from cnnvit.data.pixels import decode, normalised, resize
-from cnnvit.data.sources.forms import read_digits
+from cnnvit.data.sources.detect import read_digits
 from cnnvit.deploy import convert, exports, script
 from cnnvit.records.formats import Completion, ExportRecord, Quantisation
 from cnnvit.records.timings import setting

@@ -140,7 +140,7 @@ def test_a_funnel_is_one_job_that_keeps_its_flags(tmp_path, cluster, monkeypatch
     assert "1 done" in (told := capsys.readouterr().out) and "report.html" in told, told
 
 
-@pytest.mark.parametrize("step", [("train", "one"), ("funnel",)])
+@pytest.mark.parametrize("step", [("train", "one"), ("screen",)])
 def test_a_job_that_saves_nothing_is_not_requeued_for_ever(study, tmp_path, step):
     task = Task(Plan(study, Store(tmp_path)), Resources(), *step)
     twice = task.checkpoint().function.checkpoint().function

@@ -101,7 +101,7 @@ def read_parquet(
     notes.told.append(f"The labels are from the column {label!r}.")
     rows["label"] = table[label]
     if group:
-        rows["owner"] = columns.take_group(table, group, notes)
+        rows["group"] = columns.take_group(table, group, notes)
     else:
         spare = free.drop(columns=[label, COARSE], errors="ignore")
         columns.question_groups(spare, rows["label"], notes)
@@ -114,7 +114,7 @@ def read_parquet(
     if label != FINE or COARSE not in declared:
         return source
     coarse = dict(zip(rows["label"], table[COARSE], strict=True))
-    return replace(source, groups=[coarse.get(name, "") for name in source.classes])
+    return replace(source, superclasses=[coarse.get(name, "") for name in source.classes])
 
 
 def _image_column(shards: dict[Key, pa.Schema], reading: Reading) -> str:

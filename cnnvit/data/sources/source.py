@@ -39,7 +39,7 @@ class Part:
     labels: Array
     names: Sequence[str]
     loaders: Loaders  # to be iterated once
-    owners: Sequence[str] = ()  # each image's group, such as its patient, if `group` was given
+    groups: Sequence[str] = ()  # each image's group, such as its patient, if `group` was given
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Notes:
 class Source:
     parts: dict[str, Part]  # train, test and perhaps validation; or UNSPLIT alone
     classes: list[str]
-    groups: list[str] | None = None  # each class's coarse group
+    superclasses: list[str] | None = None  # each class's coarse group
     notes: Notes = field(default_factory=Notes)
     depth: int | None = None  # of its deep grey images that declare none: see `pixels.depth_of`
 
@@ -79,7 +79,7 @@ def assemble(
     order: Sequence[str] = (),
     label_column: str = "",
 ) -> Source:
-    """`rows` has each image's name, label, split and perhaps owner, as text.
+    """`rows` has each image's name, label, split and perhaps group, as text.
 
     Classes are numbered in the order of their names, unless the source has an `order`.
     `label_column` is what a user can give as `label` to confirm these classes.
@@ -91,9 +91,9 @@ def assemble(
         if respelt:
             changes = [f"{rare!r} as {usual!r}" for rare, usual in respelt.items()]
             notes.told.append(f"Other spellings of a label were joined: {', '.join(changes[:8])}.")
-    if "owner" in rows:
-        spellings = rows["owner"].map(names.spelling)
-        rows = rows.assign(owner=rows["owner"].groupby(spellings).transform("first"))
+    if "group" in rows:
+        spellings = rows["group"].map(names.spelling)
+        rows = rows.assign(group=rows["group"].groupby(spellings).transform("first"))
     for reason, labels in ((NO_CLASS, [""]), (EXCLUDED, excluded)):
         left_out = rows["label"].isin(labels)
         notes.skipped[reason] += list(rows["name"][left_out])
@@ -112,7 +112,7 @@ def assemble(
             labels=own["label"].map(index).to_numpy(int),
             names=list(own["name"]),
             loaders=(partial(load, opener, depth) for opener in openers(own)),
-            owners=list(own.get("owner", ())),
+            groups=list(own.get("group", ())),
         )
         for split, own in splits.items()
     }
@@ -155,8 +155,8 @@ def _splits(rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
         split = rows["split"].replace(
             "evaluation" if "evaluation" in given else "validation", "test"
         )
-    if "owner" in rows:
-        sides = split.groupby(rows["owner"].to_numpy()).nunique().drop("", errors="ignore")
+    if "group" in rows:
+        sides = split.groupby(rows["group"].to_numpy()).nunique().drop("", errors="ignore")
         parted = sides.index[sides > 1]
         if len(parted):
             raise Refusal(

@@ -25,7 +25,7 @@ MOST_MISSING = 0.5
 class Labels:
     rows: (
         pd.DataFrame | None
-    )  # key, split, label and perhaps owner; None if the folders say as much
+    )  # key, split, label and perhaps group; None if the folders say as much
     column: str  # that the labels are from, or FOLDER; empty for ticked columns
 
 
@@ -170,7 +170,7 @@ def _labels(
     splits = table_splits if splits is None else splits
     found = pd.DataFrame({"key": rows["key"], "split": splits, "label": labels})
     if group:
-        found["owner"] = columns.take_group(cells, group, notes)
+        found["group"] = columns.take_group(cells, group, notes)
     elif not reading.group:
         spare = free.drop(columns=[*used, *rivals], errors="ignore")[~rows["key"].duplicated()]
         columns.question_groups(spare, labels[spare.index].astype(str), notes)

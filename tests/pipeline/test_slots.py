@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from cnnvit.pipeline import sharing
+from cnnvit.pipeline import slots
 from cnnvit.records import provenance
 from cnnvit.study.datasets import BUILT_IN
 from cnnvit.study.identity import plan_jobs
@@ -23,10 +23,10 @@ def jobs(study, count):
 def host(tmp_path, monkeypatch):
     """64 GiB and 16 cores, with `tmp_path` as the root of the cgroups."""
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
-    monkeypatch.setattr(sharing, "cores", lambda: 16)
-    monkeypatch.setattr(sharing, "allowed_threads", lambda: 16)
-    monkeypatch.setattr(sharing, "GROUPS", tmp_path)
-    monkeypatch.setattr(sharing, "PROCESS_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(slots, "cores", lambda: 16)
+    monkeypatch.setattr(slots, "allowed_threads", lambda: 16)
+    monkeypatch.setattr(slots, "GROUPS", tmp_path)
+    monkeypatch.setattr(slots, "PROCESS_GROUPS", tmp_path / "own")
     for name in [name for name in os.environ if name.startswith("SLURM_")]:
         monkeypatch.delenv(name)
 
@@ -46,8 +46,8 @@ def test_jobs_fit_in_a_cgroup(host, tmp_path, own, files, expected):
     for name, text in {"own": own, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert sharing.memory_gib() == expected
-    assert len(sharing.share(jobs("paper", 16), {"cpu": 0})) == {1: 1, 4: 2, 8: 4, 64: 16}[expected]
+    assert slots.memory_gib() == expected
+    assert len(slots.share(jobs("paper", 16), {"cpu": 0})) == {1: 1, 4: 2, 8: 4, 64: 16}[expected]
 
 
 @pytest.mark.parametrize(
@@ -61,12 +61,12 @@ def test_jobs_fit_in_a_cgroup(host, tmp_path, own, files, expected):
 def test_slurms_allocation_is_a_limit(host, monkeypatch, given, expected):
     for name, value in given.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
-    assert sharing.memory_gib() == expected
+    assert slots.memory_gib() == expected
 
 
 def test_large_images_make_for_fewer_jobs(host):
     def at_once(study, devices):
-        return len(sharing.share(jobs(study, 16), devices))
+        return len(slots.share(jobs(study, 16), devices))
 
     assert (at_once("paper", {"cpu": 0}), at_once("paper", {"cuda:0": 24})) == (16, 6)
     assert (at_once("transfer", {"cpu": 0}), at_once("transfer", {"cuda:0": 24})) == (4, 1)
@@ -83,14 +83,14 @@ def test_large_images_make_for_fewer_jobs(host):
     ],
 )
 def test_jobs_share_the_machine(host, monkeypatch, cores, runs, devices, expected):
-    monkeypatch.setattr(sharing, "cores", lambda: cores)
-    slots = sharing.share(jobs("paper", runs), devices)
-    assert [(slot.device, slot.threads) for slot in slots] == expected
+    monkeypatch.setattr(slots, "cores", lambda: cores)
+    shares = slots.share(jobs("paper", runs), devices)
+    assert [(slot.device, slot.threads) for slot in shares] == expected
 
 
 @pytest.mark.parametrize("at_once", [1, None])
 def test_a_job_has_no_more_threads_than_the_user_allows(monkeypatch, at_once):
-    for module in (sharing, provenance):
+    for module in (slots, provenance):
         monkeypatch.setattr(module, "cores", lambda: 8)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    assert sharing.share(jobs("paper", 1), {"cpu": 0}, at_once) == [sharing.Slot("cpu", 1)]
+    assert slots.share(jobs("paper", 1), {"cpu": 0}, at_once) == [slots.Slot("cpu", 1)]

@@ -86,10 +86,10 @@ def _read(path: Path, listed: Callable[[], Files], table: Key | None, reading: R
             return parquet.read_parquet(shards, files, reading, notes)
         rows, column = _labelled(images, others, files, table, reading, notes)
         rows = rows.assign(name=rows["key"].map("/".join))
-        if reading.group and "owner" not in rows:
+        if reading.group and "group" not in rows:
             has_label = rows["label"] != ""
-            rows.loc[has_label, "owner"] = folders.group_folders(rows[has_label], notes)
-            rows = rows.fillna({"owner": ""})
+            rows.loc[has_label, "group"] = folders.group_folders(rows[has_label], notes)
+            rows = rows.fillna({"group": ""})
         return assemble(
             rows, lambda own: map(files.__getitem__, own["key"]), reading, notes, (), column
         )
