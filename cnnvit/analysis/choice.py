@@ -95,6 +95,8 @@ def choose(runs: StudyRuns) -> Choice:
     if len(runs.study.tiers) > 1:
         tiers = {str(name): choose(runs.among(own)) for name, own in runs.study.tiers.items()}
     found = _all_differences(runs, criteria, scores)
+    if is_noisy(runs):
+        found = _doubting_latency(found, values * pd.Series(weights, dtype=float))
     choice = Choice(runs, criteria, excluded, values, found, tiers, Outcome())
     return replace(choice, outcome=_by_score(choice) if runs.is_weighted else _by_accuracy(choice))
 
@@ -118,9 +120,17 @@ def _all_differences(
         del samples[ece][arch]  # whoever knows nothing is easily well calibrated
     if len(runs.study.seeds) > 1:  # one seed has no spread to judge a latency by
         samples["latency_ms"] = {arch: sample(runs, "latency_ms", arch) for arch in runs.timed}
-    found = differences(samples | {"score": scores})
-    noisy = is_noisy(runs)
-    return [replace(each, is_noisy=noisy and each.measure == "latency_ms") for each in found]
+    return differences(samples | {"score": scores})
+
+
+def _doubting_latency(found: list[Difference], parts: pd.DataFrame) -> list[Difference]:
+    """Noisy timings settle no gap in latency, and no lead in the score that is owed to them."""
+    rest = parts.drop(columns="latency", errors="ignore").sum(axis=1)
+    doubted = []
+    for each in found:
+        is_owed = each.measure == "score" and rest[each.rival] >= rest[each.leader]
+        doubted.append(replace(each, is_noisy=bool(is_owed) or each.measure == "latency_ms"))
+    return doubted
 
 
 def _by_score(choice: Choice) -> Outcome:
@@ -129,12 +139,6 @@ def _by_score(choice: Choice) -> Outcome:
     if not leads:
         return Outcome(next(iter(choice.utilities.index), None))
     leader = leads[0].leader
-    if is_noisy(choice.runs):  # a lead that is owed to such timings alone is a tie
-        rest = choice.parts.drop(columns="latency", errors="ignore").sum(axis=1)
-        for place, each in enumerate(choice.differences):
-            if each.measure == "score" and rest[each.rival] >= rest[each.leader]:
-                choice.differences[place] = replace(each, is_noisy=True)
-        leads = [each for each in choice.differences if each.measure == "score" and each.is_best]
     rivals = [lead.rival for lead in leads if lead.is_tie]
     return Outcome(leader, [leader, *rivals] if rivals else [], leads)
 

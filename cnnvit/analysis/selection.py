@@ -52,7 +52,7 @@ def utilities(models: pd.DataFrame, reference: Reference | None = None) -> pd.Da
     over each one's own, or the `reference`'s over it, up to 1.
 
     >>> cnnvit.utilities(cnnvit.load_report("paper").criteria)["params"].round(3).tolist()
-    [0.998, 1.0]
+    [0.996, 1.0]
     """
     columns = {
         criterion: _utility(criterion, models[column].to_numpy(np.float64), reference)

@@ -123,7 +123,7 @@ def _guessing(runs: StudyRuns) -> Iterator[str]:
     yield "No model is shown to do better than guessing, so none is recommended."
     yield (
         f"On {images}, the best balanced accuracy (the mean over classes) is {best:.1%}, where "
-        f"guessing gets {metrics.guessing(labels):.1%}. On so few, that may be luck."
+        f"guessing gets {metrics.guessing(labels):.1%}. On this many, that lead may be luck."
         if best > metrics.guessing(labels)
         else f"On {images}, none is above the {metrics.guessing(labels):.1%} that guessing gets."
     )

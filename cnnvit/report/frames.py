@@ -182,7 +182,8 @@ class Frames:
         table = differences_table(choice.differences, choice.runs.label)
         table["measure"] = [each.measure for each in choice.differences]
         table["is_best"] = np.array([each.is_best for each in choice.differences], bool)
-        table.loc[np.array([d.is_noisy for d in choice.differences], bool), "Verdict"] = "too noisy"
+        is_noisy = [each.is_noisy and each.measure != "score" for each in choice.differences]
+        table.loc[np.array(is_noisy, bool), "Verdict"] = "too noisy"
         return table
 
     @property

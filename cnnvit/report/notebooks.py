@@ -13,7 +13,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import cnnvit
 from cnnvit import places
 from cnnvit.errors import Refusal
 from cnnvit.study.datasets import NAMES, PUBLISHED, DataName
@@ -103,7 +102,8 @@ class Replay:
 
     def run(self, report: object) -> None:
         """Cells that draw are put aside, each with the names as they stood."""
-        names: dict[str, Any] = {"cnnvit": cnnvit, "report": report, "print": _keep_quiet}
+        names: dict[str, Any] = {"report": report, "print": _keep_quiet}
+        self._execute("import cnnvit", names)
         for tags, source in _shipped_cells(self.notebook):
             if _names(tags, "figure", None):
                 self._drawing.append((tags, source, dict(names)))

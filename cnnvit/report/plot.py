@@ -146,7 +146,8 @@ def frontier(table: pd.DataFrame, ax: Axes | None = None, colours: Colours = Non
     front = table[pareto(table * [-1, 1])].sort_values(cost)
     ax.step(front[cost], front[accuracy], where="post", color=GREY, linewidth=1, label="Unbeaten")
     for name, own in table.iterrows():
-        ax.plot(own[cost], own[accuracy], label=name, **style[name] | {"markersize": 7})
+        style[name]["markersize"] = 7
+        ax.plot(own[cost], own[accuracy], label=name, **style[name])
     ax.set(xlabel=cost, ylabel=accuracy)
     ax.margins(0.15)
     return ax

@@ -4,7 +4,7 @@ import io
 import math
 import textwrap
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,11 @@ CJK_FONTS = (
 
 @cache
 def _fonts() -> list[str]:
+    # Matplotlib lists the fonts once, and so misses any that were installed since.
+    listed = {font.fname for font in font_manager.fontManager.ttflist}
+    for path in sorted(set(font_manager.findSystemFonts()) - listed):
+        with suppress(OSError, RuntimeError, ValueError):  # such as a font of bitmaps
+            font_manager.fontManager.addfont(path)
     installed = set(font_manager.get_font_names())
     return ["DejaVu Sans", *(name for name in CJK_FONTS if name in installed)]
 
@@ -46,7 +51,6 @@ def _fonts() -> list[str]:
 def theme() -> AbstractContextManager[Any]:
     """Figures are made inside this; nothing outside it is changed."""
     own: dict[Any, Any] = {
-        "font.family": _fonts(),
         "axes.titley": 1,
         "axes.labelsize": 9.5,
         "legend.fontsize": 9,
@@ -65,7 +69,8 @@ class Panel(Axes):
 
     def set_title(self, label: str, *args: Any, **keywords: Any) -> Text:
         # With `y`, a drawing need not search for a place above the ticks.
-        return super().set_title(label, *args, **{"fontdict": {"fontsize": 10}, "y": 1} | keywords)
+        defaults: dict[str, Any] = {"fontdict": {"fontsize": 10}, "y": 1}
+        return super().set_title(label, *args, **defaults | keywords)
 
 
 class Figure(matplotlib.figure.Figure):

@@ -212,6 +212,17 @@ def test_leaks_and_families_are_listed(real, tmp_path):
     assert list(pd.read_csv(tmp_path / "tables/leaks.csv").itertuples(False, None)) == list(leaks)
 
 
+def test_a_familys_photos_are_shown_in_a_row(real, report, monkeypatch):
+    train, figures = report.images("train"), {}
+    family = train.paths[3], train.paths[7]
+    monkeypatch.setattr(
+        Report, "show", lambda _, thing, name, *__, **___: figures.update({name: thing})
+    )
+    run_notebook("photos", Report([with_dataset(real, family_examples=(family,))]), figures=True)
+    sheet = figures["families"].axes[0].images[0].get_array()
+    assert (sheet[:8, :8] == train.images[3]).all() and (sheet[:8, 9:17] == train.images[7]).all()
+
+
 @pytest.mark.filterwarnings("error")  # matplotlib warns when a layout collapses
 def test_twelve_models_and_five_seeds_keep_their_own_looks_and_room(real):
     labels = {f"efficient-network-{n}": ("cnn", "vit")[n % 2] for n in range(12)}
