@@ -1,4 +1,4 @@
-"""From files on disk to a scored model: the funnel against its peers, on the same splits.
+"""From files on disk to a scored model: `photos` against its peers, on the same splits.
 
     python -m benchmarks.photos WORK DATA [--label COLUMN ...] --sides quick whole fastai
 
@@ -57,7 +57,7 @@ def scored(labels: Any, correct: Any) -> dict[str, float]:
 
 
 def write_split(data: Path, keys: dict[str, Any], folder: Path) -> None:
-    """The funnel's split as class folders, which every peer can read."""
+    """The split of `photos` as class folders, which every peer can read."""
     found = cnnvit.load_data(data, cnnvit.load_study("photos").recipe, **keys)
     for name, split in found.splits.items():
         for place, (path, label) in enumerate(zip(split.paths, split.labels, strict=True)):
@@ -66,7 +66,7 @@ def write_split(data: Path, keys: dict[str, Any], folder: Path) -> None:
             (own / f"{place}{Path(path).suffix}").write_bytes(file.read_bytes())
 
 
-def funnel(folder: Path, name: str, flags: list[str]) -> dict[str, Any]:
+def ours(folder: Path, name: str, flags: list[str]) -> dict[str, Any]:
     spent = timed([*CNNVIT, "run", "photos", *flags], folder, name)
     report = cnnvit.load_report("photos", folder / "runs")
     runs, arch = report.by_dataset[0], str(report.choice)
@@ -100,7 +100,7 @@ def earlier(folder: Path, checkout: Path) -> dict[str, Any]:
 
 
 def shelf(folder: Path, data: Path, keys: dict[str, Any]) -> list[dict[str, Any]]:
-    """Every model fine-tuned, with the first seed. The funnel's own runs are reused."""
+    """Every model fine-tuned, with the first seed. The finalists' runs are reused."""
     study, rows = cnnvit.load_study("photos", data=str(data), **keys), []
     os.environ["CNNVIT_CACHE"] = str(folder / "cache")
     for arch in study.models:
@@ -136,7 +136,7 @@ def main() -> None:
         if side == "quick" and (folder / "runs").exists():
             sys.exit(f"{folder} has runs already, so nothing would be timed. Give a new WORK.")
         if side in ("quick", "whole"):
-            rows = [funnel(folder, side, flags + ["--quick"] * (side == "quick"))]
+            rows = [ours(folder, side, flags + ["--quick"] * (side == "quick"))]
             before = table[(table["data"] == data.stem) & (table["side"] == "quick")]
             rows[0]["seconds"] += before["seconds"].sum() if side == "whole" and len(before) else 0
         elif side == "shelf":

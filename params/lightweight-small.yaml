@@ -35,6 +35,7 @@ evaluation:
   target_accuracy: 0.8
   exports: []
 published:
+  source: a benchmark of seven lightweight CNNs
   setting: the full data sets at 224 pixels, of which only the orderings are claimed here
   claims:
     # EfficientNet-B0 is in the Pareto set, so it beats the smaller models.

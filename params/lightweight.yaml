@@ -38,6 +38,7 @@ recipe:
   deterministic: true
 evaluation: {batch_size: 64, robustness_images: 1000, adaptation_images: 512}
 published:
+  source: a benchmark of seven lightweight CNNs
   setting: one seed, in mixed precision
   claims:
     # SqueezeNet is last, and three models beat every smaller one, so they are in the Pareto set.

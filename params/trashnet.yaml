@@ -4,5 +4,6 @@ extends: photos
 title: Which pretrained model sorts waste best?
 note: >-
   This is TrashNet, by Gary Thung and Mindy Yang, in a copy that was shrunk and saved again as JPEG. So its
-  figures are not comparable with published ones.
+  figures are not comparable with published ones. This split keeps copies of a picture together, but not
+  all views of one object, so the study "photos" gives other scores on the same images.
 data: ../data/trashnet.zip

@@ -37,7 +37,7 @@ LIVE = ("train", "evaluate", "export", "latency", "screen")
 def twin(name):
     notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4)
     tagged = [cell.metadata.get("tags") == ["parameters"] for cell in notebook.cells]
-    source = f'# Parameters\nstudy = "tests/{"funnel" if name == "screen" else "tiny"}.yaml"'
+    source = f'# Parameters\nstudy = "tests/{"screen" if name == "screen" else "tiny"}.yaml"'
     injected = nbformat.v4.new_code_cell(source, id="injected")
     notebook.cells.insert(tagged.index(True) + 1, injected)
     return notebook

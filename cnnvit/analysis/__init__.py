@@ -1,1 +1,1 @@
-"""From run records to findings: the refusals, intervals and selection. No torch and no data."""
+"""From run records to results: the refusals, intervals and selection. No torch and no data."""

@@ -10,7 +10,7 @@ from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 from cnnvit.records.formats import Code, ExportRecord
 from cnnvit.records.provenance import disagreements
-from cnnvit.records.run import WEIGHTS, Key, Run
+from cnnvit.records.run import WEIGHTS, Key, RunFolder
 from cnnvit.records.store import Store
 from cnnvit.records.timings import comparable_timings
 from cnnvit.records.verify import advice, differences, faults
@@ -110,7 +110,7 @@ def _read(job: Job, store: Store, labels: Labels) -> ScoredRun:
     )
 
 
-def _absence(job: Job, run: Run, store: Store) -> str:
+def _absence(job: Job, run: RunFolder, store: Store) -> str:
     if run.folder.is_dir() and any(run.folder.glob("*.json")):
         state = "is still training" if run.is_busy else "has no complete.json"
         return f"partial attempt: {run.folder} {state}. `cnnvit run` finishes it."

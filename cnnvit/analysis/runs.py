@@ -136,7 +136,7 @@ class StudyRuns:
 
     def units(self, split: str = "test", images: int | None = None) -> Array | None:
         """Each image's group or family, if there are any; of a subset, if `images` are fewer."""
-        units = self.all_records[0].completion.data.owners.get(split)
+        units = self.all_records[0].completion.data.families.get(split)
         return np.array(units)[spread(len(units), images)] if units else None
 
     def best_run(self, arch: str) -> ScoredRun:

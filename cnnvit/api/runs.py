@@ -56,7 +56,7 @@ class Run:
     """One model of a study, with one seed. It may not have been trained yet."""
 
     job: Job
-    record: files.Run
+    record: files.RunFolder
     plan: str = ""  # what training it takes, in words
 
     @property
@@ -68,7 +68,7 @@ class Run:
         return self.record.folder
 
     @property
-    def _finished(self) -> files.Run:
+    def _finished(self) -> files.RunFolder:
         if not self.record.is_complete:
             raise Refusal(f"{self.job.title} has not been trained yet: `cnnvit run` the study.")
         verify(self.record, self.job.spec)
@@ -105,8 +105,8 @@ class Run:
         for key, rows in self._evaluations(split):
             if key == condition:
                 how = done.data.split_digest, split, done.data.counts[split]
-                owners = done.data.owners.get(split)
-                return per_image_frame(rows.reset_index(), self.job.dataset, *how, owners)
+                families = done.data.families.get(split)
+                return per_image_frame(rows.reset_index(), self.job.dataset, *how, families)
         if not (known := self.conditions(split)):
             raise Refusal(f"{self.job.title} has not been evaluated: `cnnvit run` the study.")
         raise Refusal(

@@ -38,7 +38,7 @@ from cnnvit.study.values import Count, Epochs, Seed
 from cnnvit.training.device import Machine, choose_machine, devices
 from cnnvit.training.loop import batch_sizes
 
-Runs = list[tuple[Job, files.Run]]
+Runs = list[tuple[Job, files.RunFolder]]
 
 
 def on_one_dataset(study: Study, data: str | Path | None, store: Store) -> Study:

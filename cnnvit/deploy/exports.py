@@ -21,7 +21,7 @@ from cnnvit.lock import locked
 from cnnvit.metrics import Array, spread
 from cnnvit.records.files import checksum, write_atomic
 from cnnvit.records.formats import MIN_INT8_SHARE, ExportRecord, Quantisation
-from cnnvit.records.run import EXPORT_LOCK, LOCK, WEIGHTS, Run
+from cnnvit.records.run import EXPORT_LOCK, LOCK, WEIGHTS, RunFolder
 from cnnvit.study.datasets import DataName
 from cnnvit.study.identity import Job
 from cnnvit.study.recipe import Recipe
@@ -51,13 +51,13 @@ class Exported(nn.Module):
         return torch.from_numpy(np.concatenate(logits))
 
 
-def export_runs(runs: list[tuple[Job, Run]]) -> Iterator[str]:
+def export_runs(runs: list[tuple[Job, RunFolder]]) -> Iterator[str]:
     """Makes and scores the files that runs of one study lack, and yields how far it is.
 
     A run whose images are not here, split as it was trained on them, gets only its fp32 file.
     """
     traces: Traces = {}
-    with_images: dict[DataName, list[tuple[Job, Run]]] = defaultdict(list)
+    with_images: dict[DataName, list[tuple[Job, RunFolder]]] = defaultdict(list)
     for done, (job, run) in enumerate(runs, 1):
         dataset = _own_dataset(job, run)
         with locked(run / EXPORT_LOCK, f"Another process is exporting {job.title}."):
@@ -72,14 +72,14 @@ def export_runs(runs: list[tuple[Job, Run]]) -> Iterator[str]:
         yield from _score_files(same_data)
 
 
-def _own_dataset(job: Job, run: Run) -> Dataset | None:
+def _own_dataset(job: Job, run: RunFolder) -> Dataset | None:
     try:
         return open_own_split(job, run)
     except Refusal:
         return None
 
 
-def _score_files(runs: list[tuple[Job, Run]]) -> Iterator[str]:
+def _score_files(runs: list[tuple[Job, RunFolder]]) -> Iterator[str]:
     first_job, _ = runs[0]
     for runtime in first_job.study.evaluation.exports:
         with_file = [(job, run) for job, run in runs if run.has_file(runtime)]
@@ -89,11 +89,11 @@ def _score_files(runs: list[tuple[Job, Run]]) -> Iterator[str]:
             yield f"{first_job.dataset.name}: {done} of {len(stages)} evaluations in {runtime}"
 
 
-def _load(runtime: str, job: Job, run: Run) -> nn.Module:
+def _load(runtime: str, job: Job, run: RunFolder) -> nn.Module:
     return Exported(run.export_file(runtime).read_bytes())
 
 
-def _make_fp32(job: Job, run: Run, dataset: Dataset | None, traces: Traces) -> None:
+def _make_fp32(job: Job, run: RunFolder, dataset: Dataset | None, traces: Traces) -> None:
     # Seeds share a trace, but a user's model may hold what its seed drew outside its weights.
     trace_key = job.spec.id if job.spec.source else job.with_seed(0).spec.id
     model = load_model(job, run)
@@ -123,7 +123,7 @@ def _sample(split: Split, count: int, recipe: Recipe) -> Array:
     return normalised(images, recipe.mean, recipe.std)
 
 
-def _make_int8(job: Job, run: Run, dataset: Dataset) -> None:
+def _make_int8(job: Job, run: RunFolder, dataset: Dataset) -> None:
     fp32 = run.export("onnx")
     if fp32 and fp32.failure:
         _store(run, "int8", failure=fp32.failure)
@@ -148,7 +148,7 @@ def _make_int8(job: Job, run: Run, dataset: Dataset) -> None:
     _store(run, "int8", failure=" and ".join(reasons), trials=measured)
 
 
-def _quantise(run: Run, dataset: Dataset) -> tuple[dict[str, bytes], list[str]]:
+def _quantise(run: RunFolder, dataset: Dataset) -> tuple[dict[str, bytes], list[str]]:
     """Each method's int8 file, and the reasons why the other methods give none."""
     fp32 = run.export_file("onnx").read_bytes()
     inputs = _sample(dataset.splits["train"], CALIBRATION_IMAGES, run.recipe())
@@ -168,7 +168,7 @@ def _quantise(run: Run, dataset: Dataset) -> tuple[dict[str, bytes], list[str]]:
 
 
 def _measure(
-    job: Job, run: Run, validation: Split, files: dict[str, bytes]
+    job: Job, run: RunFolder, validation: Split, files: dict[str, bytes]
 ) -> tuple[Quantisation, ...]:
     """The latency of each method's file, and the top-1 that it loses against PyTorch."""
     scores, _ = run.read_stage(Stage(kind="clean"), run.completion().checksums[WEIGHTS])
@@ -208,7 +208,7 @@ def choose(measured: tuple[Quantisation, ...]) -> Quantisation | None:
 
 
 def _store(
-    run: Run,
+    run: RunFolder,
     runtime: str,
     content: bytes = b"",
     *,

@@ -16,7 +16,7 @@ from cnnvit.deploy import eager, script
 from cnnvit.evaluation.scorer import load_model
 from cnnvit.records import provenance
 from cnnvit.records.formats import TimingRecord
-from cnnvit.records.run import WEIGHTS, Run
+from cnnvit.records.run import WEIGHTS, RunFolder
 from cnnvit.study.identity import Job
 from cnnvit.training.device import Machine
 
@@ -26,7 +26,7 @@ class Entrant:
     """One run in one runtime."""
 
     job: Job
-    run: Run
+    run: RunFolder
     runtime: str
     open: Callable[[], stopwatch.Model]
 
@@ -36,7 +36,7 @@ class Entrant:
         return export.method if export else None
 
 
-def _entrants(runs: list[tuple[Job, Run]], machine: Machine) -> Iterator[Entrant]:
+def _entrants(runs: list[tuple[Job, RunFolder]], machine: Machine) -> Iterator[Entrant]:
     for job, run in runs:
         model = load_model(job, run).to(machine.device)
         yield Entrant(job, run, "eager", partial(eager.eager, model, machine))
@@ -78,7 +78,7 @@ def _others_cpu_seconds() -> float:
     return times.user + times.system + getattr(times, "nice", 0) - time.process_time()
 
 
-def time_runs(runs: list[tuple[Job, Run]], machine: Machine) -> None:
+def time_runs(runs: list[tuple[Job, RunFolder]], machine: Machine) -> None:
     """PyTorch runs in fp32, or on CUDA in the protocol's mixed precision. ONNX runs on the CPU."""
     if machine.device.type != "cuda":
         machine = Machine(machine.device, "fp32")

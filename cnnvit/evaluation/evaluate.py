@@ -14,7 +14,7 @@ from cnnvit.evaluation.conditions import adaptation_images, chunks
 from cnnvit.evaluation.scorer import Loader, Scorer, load_model, open_own_split, open_scorer
 from cnnvit.lock import locked
 from cnnvit.metrics import Array
-from cnnvit.records.run import KEYS, LOCK, WEIGHTS, Key, Run
+from cnnvit.records.run import KEYS, LOCK, WEIGHTS, Key, RunFolder
 from cnnvit.study.identity import Job
 from cnnvit.study.stages import Stage, scaled_variant
 from cnnvit.training.device import Machine
@@ -24,13 +24,13 @@ IN_FULL = ("clean", "noise")  # in other stages, only correctness is stored
 
 
 def evaluate(
-    runs: list[tuple[Job, Run]],
+    runs: list[tuple[Job, RunFolder]],
     stages: list[Stage],
     machine: Machine,
     load: Loader = load_model,
 ) -> Iterator[Stage]:
     """For runs of one study on one data set. Yields each stage when all the runs have it."""
-    scorers: dict[Run, Scorer] = {}
+    scorers: dict[RunFolder, Scorer] = {}
     for stage in stages:
         lacking = {run: job for job, run in runs if not run.has_stage(stage)}
         for run in lacking.keys() - scorers.keys():
@@ -64,10 +64,10 @@ def _variants(stage: Stage, scorer: Scorer, adapt_to: dict[str, Array]) -> dict[
     return {name: scorer.adapted(x) for name, x in adapt_to.items() if scorer.has_batch_norm}
 
 
-def _evaluate_stage(stage: Stage, scorers: dict[Run, Scorer], dataset: Dataset) -> None:
+def _evaluate_stage(stage: Stage, scorers: dict[RunFolder, Scorer], dataset: Dataset) -> None:
     adapt_to = adaptation_images(stage, dataset) if stage.kind == "adaptation" else {}
     variants = {run: _variants(stage, scorer, adapt_to) for run, scorer in scorers.items()}
-    outputs: dict[Run, dict[Key, list[tuple[Array, Array]]]] = {
+    outputs: dict[RunFolder, dict[Key, list[tuple[Array, Array]]]] = {
         r: defaultdict(list) for r in scorers
     }
     for chunk in chunks(stage, dataset, next(iter(scorers.values())).job.study):
@@ -87,7 +87,9 @@ def _evaluate_stage(stage: Stage, scorers: dict[Run, Scorer], dataset: Dataset) 
         _write_stage(stage, scorer.job, run, whole)
 
 
-def _write_stage(stage: Stage, job: Job, run: Run, outputs: dict[Key, tuple[Array, Array]]) -> None:
+def _write_stage(
+    stage: Stage, job: Job, run: RunFolder, outputs: dict[Key, tuple[Array, Array]]
+) -> None:
     """`outputs` has logits, or else predictions, with their labels."""
     temperature, prior = None, run.completion().log_prior
     if stage.kind == "clean":

@@ -4,7 +4,7 @@ from cnnvit.data.dataset import is_cached, open_dataset
 from cnnvit.evaluation.scorer import load_model
 from cnnvit.records.formats import Code
 from cnnvit.records.provenance import disagreements, is_trusted
-from cnnvit.records.run import WEIGHTS, Run
+from cnnvit.records.run import WEIGHTS, RunFolder
 from cnnvit.records.verify import Outdated, verify
 from cnnvit.study.identity import Job
 from cnnvit.study.values import LIBRARIES
@@ -18,7 +18,7 @@ class Review:
     def __init__(self) -> None:
         self._today: dict[str, Code] = {}
 
-    def reasons(self, job: Job, run: Run, reuse: bool) -> list[str]:
+    def reasons(self, job: Job, run: RunFolder, reuse: bool) -> list[str]:
         """Why today's code would not make this run.
 
         Unless it is to be reused, only its network counts: its scores stay those of its own split.
@@ -65,7 +65,7 @@ def _of_the_network(code: Code) -> Code:
     return code.model_copy(update={"model_probe": training_losses, "selection_probe": ""})
 
 
-def check(runs: list[tuple[Job, Run]], reuse: bool = False) -> None:
+def check(runs: list[tuple[Job, RunFolder]], reuse: bool = False) -> None:
     review = Review()
     for job, run in runs:
         if run.is_complete:

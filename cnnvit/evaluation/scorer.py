@@ -14,7 +14,7 @@ from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 from cnnvit.models.budget import build_arch
 from cnnvit.models.restoring import borrowed, isolated
-from cnnvit.records.run import WEIGHTS, Run
+from cnnvit.records.run import WEIGHTS, RunFolder
 from cnnvit.records.verify import OTHER_SPLIT, Outdated, verify, without_weights
 from cnnvit.study.identity import Job
 from cnnvit.study.recipe import Recipe
@@ -25,12 +25,12 @@ from cnnvit.training.fast.layers import accelerated, keep_freed_memory, place
 from cnnvit.training.loop import fit_statistics, predict, seed_epoch
 from cnnvit.training.probes import same_outputs
 
-Loader = Callable[[Job, Run], nn.Module]
+Loader = Callable[[Job, RunFolder], nn.Module]
 CACHED_PIXELS = 2**16
 
 
 @isolated()
-def load_model(job: Job, run: Run) -> nn.Module:
+def load_model(job: Job, run: RunFolder) -> nn.Module:
     """On the CPU, in evaluation mode."""
     if not run.is_complete:
         raise Refusal(f"{job.title} has not been trained yet: `cnnvit run` the study first.")
@@ -49,7 +49,7 @@ def load_model(job: Job, run: Run) -> nn.Module:
     return model.eval()
 
 
-def fitted_model(job: Job, run: Run) -> nn.Module:
+def fitted_model(job: Job, run: RunFolder) -> nn.Module:
     """As `load_model`, for a user: it knows its classes, its inputs and its training images."""
     model, dataset = load_model(job, run), None
     with suppress(Refusal):  # a record opens without its images
@@ -59,7 +59,7 @@ def fitted_model(job: Job, run: Run) -> nn.Module:
     return model
 
 
-def open_own_split(job: Job, run: Run) -> Dataset:
+def open_own_split(job: Job, run: RunFolder) -> Dataset:
     """The data as the run was trained on it. Under another split, it would meet training images."""
     dataset = open_dataset(job.dataset, job.spec.recipe)
     if dataset.split_digest != run.completion().data.split_digest:
@@ -111,7 +111,7 @@ class Scorer:
         return replace(self, statistics=statistics)
 
 
-def open_scorer(job: Job, run: Run, machine: Machine, load: Loader = load_model) -> Scorer:
+def open_scorer(job: Job, run: RunFolder, machine: Machine, load: Loader = load_model) -> Scorer:
     exact = Machine(machine.device, "fp32")
     # An exported file has no layout to try.
     size = job.spec.recipe.image_size if load is load_model else None

@@ -63,14 +63,18 @@ class Attempts(Frozen):
 
 
 class DataRecord(Frozen):
+    # The files keep the keys that they have had since format 1.
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     name: str
     classes: tuple[str, ...]
-    groups: tuple[str, ...] | None
+    superclasses: tuple[str, ...] | None = Field(alias="groups")
     counts: dict[str, int]
     split_digest: str
     broken: tuple[str, ...] = ()  # unreadable images that were left out
     reading: int = 1  # how image files became pixels: see `cnnvit.data.pixels`
-    owners: dict[str, tuple[int, ...]] = Field(default_factory=dict)  # held-out images' groups
+    # By split, a number for each held-out image that it shares with its family or group.
+    families: dict[str, tuple[int, ...]] = Field(default_factory=dict, alias="owners")
     test_with_relative: tuple[int, ...] = ()  # places of those with a relative in training
     depth: int | None = None  # the bits of deep grey images whose files declare none
 

@@ -44,7 +44,7 @@ def rounded(values: Array, bits: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunFolder:
     folder: Path
 
     def __truediv__(self, name: str) -> Path:

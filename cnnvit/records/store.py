@@ -9,7 +9,7 @@ from cnnvit.errors import Refusal
 from cnnvit.lock import locked
 from cnnvit.records.copies import copy_record
 from cnnvit.records.formats import TimingRecord
-from cnnvit.records.run import WEIGHTS, Run
+from cnnvit.records.run import WEIGHTS, RunFolder
 from cnnvit.records.verify import faults, verify
 from cnnvit.study.datasets import BUILT_IN, DataName
 from cnnvit.study.identity import Job, plan_jobs
@@ -25,24 +25,24 @@ class Store:
 
     folder: Path
 
-    def own(self, job: Job) -> Run:
-        return Run(self.folder / job.spec.folder_name)
+    def own(self, job: Job) -> RunFolder:
+        return RunFolder(self.folder / job.spec.folder_name)
 
-    def published(self, job: Job) -> Run | None:
+    def published(self, job: Job) -> RunFolder | None:
         """Our copy of the published record, if it has been added to here; else the record."""
         copy = self.folder / COPIES / job.spec.folder_name
-        return Run(copy) if copy.is_dir() else _record(job)
+        return RunFolder(copy) if copy.is_dir() else _record(job)
 
     def came_published(self, job: Job, timing: TimingRecord) -> bool:
         """Whether the timing came with a published record, and was not made in this folder."""
         record = None if self.own(job).is_complete else _record(job)
         return record is not None and timing.measured in {t.measured for t in record.timings()}
 
-    def find(self, job: Job) -> Run:
+    def find(self, job: Job) -> RunFolder:
         own = self.own(job)
         return own if own.is_complete else self.published(job) or own
 
-    def writable(self, job: Job) -> Run:
+    def writable(self, job: Job) -> RunFolder:
         """The run, ready for new evaluations and timings. A published record is copied first."""
         run = self.find(job)
         if run.folder.is_relative_to(self.folder):
@@ -51,26 +51,26 @@ class Store:
         with locked(self.folder / f"{COPIES}.lock"):  # two notebooks may ask at once
             if not copy.is_dir():
                 copy_record(run, copy, weights=True)
-        return Run(copy)
+        return RunFolder(copy)
 
-    def others(self) -> list[Run]:
-        return [Run(spec.parent) for spec in sorted(self.folder.glob("*/spec.json"))]
+    def others(self) -> list[RunFolder]:
+        return [RunFolder(spec.parent) for spec in sorted(self.folder.glob("*/spec.json"))]
 
     def study_folder(self, study: Study) -> Path:
         return self.folder / "studies" / study.name
 
-    def stored(self, jobs: list[Job], use_published: bool) -> list[tuple[Job, Run]]:
+    def stored(self, jobs: list[Job], use_published: bool) -> list[tuple[Job, RunFolder]]:
         """The runs that would be reused or resumed, each once. One that is training is left out."""
         found = {(self.find(job) if use_published else self.own(job)): job for job in jobs}
         return [(job, run) for run, job in found.items() if run.folder.is_dir() and not run.is_busy]
 
-    def before_edit(self, job: Job) -> list[tuple[Job, Run]]:
+    def before_edit(self, job: Job) -> list[tuple[Job, RunFolder]]:
         """For a job without a run, those that differ only in the text of the model's own file."""
         if not job.spec.source or self.find(job).folder.exists():
             return []
         found = []
         stem = job.spec.folder_name.rpartition("-")[0]
-        for run in map(Run, sorted(self.folder.glob(f"{stem}-*"))):
+        for run in map(RunFolder, sorted(self.folder.glob(f"{stem}-*"))):
             with suppress(Refusal):
                 earlier = job.spec.model_copy(update={"source": run.spec().source})
                 is_whole = not faults(run, earlier) and (run / WEIGHTS).exists()
@@ -134,15 +134,9 @@ def _datasets(study: Study) -> list[DataName]:
     return [BUILT_IN[name] for name in study.data]
 
 
-def _record(job: Job) -> Run | None:
+def _record(job: Job) -> RunFolder | None:
     folders = []
     for root in places.roots():
         folders.append(root / "reports" / job.study.name / "records" / job.spec.folder_name)
         folders += sorted(root.glob(f"reports/*/records/{job.spec.folder_name}"))
-    return next((Run(folder) for folder in folders if folder.is_dir()), None)
-
-
-def open_study(study: Study | str | Path, runs: str | Path | None) -> tuple[Study, Store]:
-    from cnnvit.records.resolved import open_study
-
-    return open_study(study, runs)
+    return next((RunFolder(folder) for folder in folders if folder.is_dir()), None)

@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 
 from cnnvit.records.formats import TimingRecord
-from cnnvit.records.run import WEIGHTS, Run
+from cnnvit.records.run import WEIGHTS, RunFolder
 from cnnvit.stopwatch import TURNS
 from cnnvit.study.identity import Job
 
@@ -19,7 +19,7 @@ def setting(occasion: Occasion) -> TimingRecord:
     return next(iter(occasion.values()))[0]
 
 
-def _current(job: Job, run: Run) -> dict[tuple[str, str, str], TimingRecord]:
+def _current(job: Job, run: RunFolder) -> dict[tuple[str, str, str], TimingRecord]:
     """The timings of these weights and files, made as the study asks.
 
     Each release of PyTorch writes other bytes for the same fp32 network, so any such file counts.
@@ -35,7 +35,7 @@ def _current(job: Job, run: Run) -> dict[tuple[str, str, str], TimingRecord]:
     }
 
 
-def comparable_timings(runs: list[tuple[Job, Run]]) -> list[Occasion]:
+def comparable_timings(runs: list[tuple[Job, RunFolder]]) -> list[Occasion]:
     """The occasions on which all the runs were timed in turns, newest first.
 
     A model that cannot be had in a runtime, for any of its seeds, is left out of that runtime's.

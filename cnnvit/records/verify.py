@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from cnnvit.errors import Refusal
-from cnnvit.records.run import CHECKPOINT, HISTORY, SPEC, WEIGHTS, Run
+from cnnvit.records.run import CHECKPOINT, HISTORY, SPEC, WEIGHTS, RunFolder
 from cnnvit.study.identity import Job, RunSpec
 
 SPLIT_KEYS = ("validation_fraction", "split_seed")
@@ -44,7 +44,7 @@ def differences(wanted: RunSpec, found: RunSpec) -> list[str]:
     return reasons
 
 
-def faults(run: Run, wanted: RunSpec) -> list[str]:
+def faults(run: RunFolder, wanted: RunSpec) -> list[str]:
     """Every reason not to trust a run that has a completion record; empty if there is none."""
     reasons = []
     try:
@@ -67,11 +67,11 @@ def faults(run: Run, wanted: RunSpec) -> list[str]:
     return reasons
 
 
-def advice(run: Run) -> str:
+def advice(run: RunFolder) -> str:
     return f"Restore {run.folder} from a copy, or delete it and `cnnvit run` makes it again."
 
 
-def without_weights(run: Run) -> str:
+def without_weights(run: RunFolder) -> str:
     """A published record may have none. A run of the user's own has lost them."""
     is_own = (run / "local").is_dir()
     return f"{run / WEIGHTS} is missing. " + (
@@ -83,6 +83,6 @@ def restart_notice(job: Job) -> str:
     return f"{job.title} has lost its {CHECKPOINT}, so it trains from the start."
 
 
-def verify(run: Run, wanted: RunSpec) -> None:
+def verify(run: RunFolder, wanted: RunSpec) -> None:
     if reasons := faults(run, wanted):
         raise Refusal("\n".join([*reasons, advice(run)]))

@@ -19,7 +19,7 @@ from cnnvit.study.arguments import checked
 from cnnvit.study.datasets import NAMES
 from cnnvit.study.fingerprint import digest
 from cnnvit.study.recipe import Recipe
-from cnnvit.study.schema import PAIR_KEYS, Selection, Study, StudyFile
+from cnnvit.study.schema import NORMALISATION_KEYS, Selection, Study, StudyFile
 from cnnvit.study.values import is_file
 
 SUFFIXES = (".yaml", ".yml")
@@ -119,12 +119,12 @@ def _self_normalised(study: StudyFile, files: list[dict[str, Any]]) -> frozenset
     study's own keys first, and then each parent's.
     """
     pretrained = {arch for arch, entry in study.models.items() if entry.weights}
-    if not PAIR_KEYS & study.recipe.model_fields_set:
+    if not NORMALISATION_KEYS & study.recipe.model_fields_set:
         return frozenset(pretrained)
     added_later: set[str] = set()
     for place, keys in enumerate(files):
         recipe = keys.get("recipe") or {}
-        if any(recipe.get(key) for key in PAIR_KEYS):
+        if any(recipe.get(key) for key in NORMALISATION_KEYS):
             knows_models = any(each.get("models") for each in files[place:])
             return frozenset(pretrained & added_later if knows_models else ())
         for arch, entry in (keys.get("models") or {}).items():

@@ -41,8 +41,8 @@ EXPORTS: Final = ("onnx", "int8")  # the runtimes with a file, and so an accurac
 FROZEN = "-frozen"  # ends the name of a finalist that is not fine-tuned
 STEPS = ("screen", "budget", "train", "evaluate", "export", "latency")  # each has a notebook
 MOST_TRIALS = 64
-PAIR_KEYS = {"mean", "std"}
-FEATURE_KEYS = {*PAIR_KEYS, "image_size", "validation_fraction", "split_seed"}
+NORMALISATION_KEYS = {"mean", "std"}
+FEATURE_KEYS = {*NORMALISATION_KEYS, "image_size", "validation_fraction", "split_seed"}
 
 
 Width = Annotated[Count, Field(le=16_384)]

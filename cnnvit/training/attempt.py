@@ -24,7 +24,7 @@ from cnnvit.records import provenance, run as files
 from cnnvit.records.files import write_atomic, write_sealed
 from cnnvit.records.formats import Attempt, Attempts, Code, Completion, DataRecord, Progress
 from cnnvit.records.provenance import disagreements, is_trusted
-from cnnvit.records.run import Run
+from cnnvit.records.run import RunFolder
 from cnnvit.records.verify import OTHER_SPLIT, Outdated, verify
 from cnnvit.study.datasets import NAMES, PUBLISHED
 from cnnvit.study.identity import Job
@@ -50,7 +50,10 @@ PROGRESS_SECONDS = 2.0
 
 
 def train_run(
-    job: Job, run: Run, machine: Machine, on_epoch: Callable[[pd.DataFrame], object] | None = None
+    job: Job,
+    run: RunFolder,
+    machine: Machine,
+    on_epoch: Callable[[pd.DataFrame], object] | None = None,
 ) -> Generator[Progress, None, None]:
     """Trains what is left of the run, yielding its progress every few seconds and every epoch."""
     with locked(run / files.LOCK, f"Another process is working on {job.title}."), isolated():
@@ -107,7 +110,7 @@ def train_run(
         remember_run(model, job, run, dataset)
 
 
-def _resume(job: Job, run: Run, state: State, dataset: Dataset, today: Code) -> None:
+def _resume(job: Job, run: RunFolder, state: State, dataset: Dataset, today: Code) -> None:
     saved = load_checkpoint(run / files.CHECKPOINT, job.spec.id)
     then = Code(**saved["code"])
     reasons = other_terms(dataset, then)
@@ -118,7 +121,7 @@ def _resume(job: Job, run: Run, state: State, dataset: Dataset, today: Code) -> 
     restore(state, saved)
 
 
-def _record_attempt(job: Job, run: Run, state: State, machine: Machine, code: Code) -> int:
+def _record_attempt(job: Job, run: RunFolder, state: State, machine: Machine, code: Code) -> int:
     """Returns its number."""
     earlier = run.attempts()
     numbers = [attempt.number for attempt in earlier] + [row["attempt"] for row in state.history]
@@ -172,7 +175,7 @@ def other_terms(dataset: Dataset, code: Code, split_digest: str | None = None) -
     return []
 
 
-def remember_run(model: nn.Module, job: Job, run: Run, dataset: Dataset | None) -> None:
+def remember_run(model: nn.Module, job: Job, run: RunFolder, dataset: Dataset | None) -> None:
     """Gives a finished run's model the record that `fit` gives, so that `evaluate` can use it."""
     done = run.completion()
     record = TrainingRecord(
@@ -192,12 +195,12 @@ def _pretrained_digest(job: Job) -> str | None:
     return weights_digest(read_weights(entry.model, entry.weights, size)) if entry.weights else None
 
 
-def _write_history(run: Run, state: State) -> str:
+def _write_history(run: RunFolder, state: State) -> str:
     text = pd.DataFrame(state.history).to_csv(index=False, lineterminator="\n")
     return write_atomic(run / files.HISTORY, text.encode())
 
 
-def _complete(job: Job, run: Run, state: State, dataset: Dataset, steps: int) -> None:
+def _complete(job: Job, run: RunFolder, state: State, dataset: Dataset, steps: int) -> None:
     normalisation = fed_recipe(job).normalisation
     model = state.model.cpu()
     model.load_state_dict(state.best)
@@ -211,14 +214,14 @@ def _complete(job: Job, run: Run, state: State, dataset: Dataset, steps: int) ->
     data = DataRecord(
         name=job.dataset.name,
         classes=job.dataset.class_names or tuple(dataset.classes),
-        groups=tuple(dataset.superclasses) if dataset.superclasses else None,
+        superclasses=tuple(dataset.superclasses) if dataset.superclasses else None,
         counts={name: len(split) for name, split in dataset.splits.items()},
         split_digest=dataset.split_digest,
         broken=job.dataset.broken,
         reading=READING,
         depth=job.dataset.depth,
         test_with_relative=dataset.test_with_relative,
-        owners={name: tuple(each.tolist()) for name, each in groups.items() if each is not None},
+        families={name: tuple(each.tolist()) for name, each in groups.items() if each is not None},
     )
     attempts = run.attempts()
     completion = Completion(

@@ -129,9 +129,9 @@ def test_a_search_is_followed_by_a_job_that_submits_the_rest(tmp_path, store, cl
     assert sorted(name.split("-")[2] for *_, name in queued()) == ["evaluate", "time", "train"]
 
 
-def test_a_funnel_is_one_job_that_keeps_its_flags(tmp_path, cluster, monkeypatch, capsys):
+def test_a_screened_study_is_one_job_that_keeps_its_flags(tmp_path, cluster, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    where = [str(TINY.with_name("funnel.yaml")), "--runs", str(tmp_path / "runs")]
+    where = [str(TINY.with_name("screen.yaml")), "--runs", str(tmp_path / "runs")]
     for _ in range(2):
         assert main(["run", *where, "--slurm", "--quick"]) == 0
         assert "The whole study is job 1." in capsys.readouterr().out

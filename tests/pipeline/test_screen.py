@@ -20,7 +20,7 @@ from cnnvit.study.finalists import of_finalists
 from cnnvit.study.identity import plan_job
 from cnnvit.training import frozen, linear
 
-FUNNEL = ROOT / "tests/funnel.yaml"
+SCREENED = ROOT / "tests/screen.yaml"
 
 
 @pytest.mark.parametrize("shares", [[0.5, 0.5], [0.9, 0.1], [0.6, 0, 0.3, 0.1]])
@@ -71,7 +71,7 @@ def test_a_class_that_cross_validation_cannot_teach_is_not_scored():
 
 
 def test_features_are_computed_once_unless_the_network_has_changed():
-    study = cnnvit.load_study(FUNNEL, recipe={"split_seed": 77})
+    study = cnnvit.load_study(SCREENED, recipe={"split_seed": 77})
     data = cnnvit.load_data("digits", study.recipe)
     job, model = (
         plan_job(study, "cnn", 0, data.name),
@@ -91,13 +91,13 @@ def test_features_are_computed_once_unless_the_network_has_changed():
 
 
 def test_from_a_folder_to_an_export_first_quickly_and_then_in_full(tmp_path, capsys):
-    digits = cnnvit.load_data("digits", cnnvit.load_study(FUNNEL).recipe)["train"]
+    digits = cnnvit.load_data("digits", cnnvit.load_study(SCREENED).recipe)["train"]
     for place, (image, label) in enumerate(zip(digits.images, digits.labels, strict=True)):
         if label < 4:
             (folder := tmp_path / f"photos/{label}").mkdir(parents=True, exist_ok=True)
             Image.fromarray(image).save(folder / f"{place}.png")
     gone = "models: {gone: {model: 'timm:mobilenetv3_small_050', weights: no_such_tag}}"
-    study = write_study(tmp_path, f"extends: '{FUNNEL}'\nseeds: [1]\n{gone}")
+    study = write_study(tmp_path, f"extends: '{SCREENED}'\nseeds: [1]\n{gone}")
     where = [str(study), "--runs", str(runs := tmp_path / "runs")]
     given = [*where, "--data", str(tmp_path / "photos"), "--max-params", "7e5"]
     given += ["--max-file-mib", "5", "--max-latency-ms", "500"]
@@ -143,11 +143,11 @@ def test_from_a_folder_to_an_export_first_quickly_and_then_in_full(tmp_path, cap
 
 
 def test_a_frozen_model_is_one_run_for_all_seeds_and_all_recipes():
-    data = cnnvit.load_data("digits", cnnvit.load_study(FUNNEL).recipe).name
+    data = cnnvit.load_data("digits", cnnvit.load_study(SCREENED).recipe).name
     ids = [
         [
             plan_job(
-                of_finalists(cnnvit.load_study(FUNNEL, recipe=keys), [arch]), arch, seed, data
+                of_finalists(cnnvit.load_study(SCREENED, recipe=keys), [arch]), arch, seed, data
             ).spec.id
             for arch in ("cnn-frozen", "cnn")
         ]
@@ -164,7 +164,7 @@ def test_a_frozen_model_is_one_run_for_all_seeds_and_all_recipes():
 @pytest.mark.parametrize("keys", [{"budget": {"tolerance": 1}}, {"selection": {"split": "test"}}])
 def test_what_a_screen_cannot_honour_is_refused(keys):
     with pytest.raises(Refusal, match="a screen does not go with"):
-        cnnvit.load_study(FUNNEL, **keys)
+        cnnvit.load_study(SCREENED, **keys)
 
 
 def test_without_any_checkpoint_it_says_how_to_work_offline(tmp_path):
@@ -177,7 +177,7 @@ def test_without_any_checkpoint_it_says_how_to_work_offline(tmp_path):
         environment = os.environ | hub | {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
         one = "{model: 'timm:mobilenetv3_small_050', weights: lamb_in1k, args: null}"
         keys = f"selection: null\nmodels: {{cnn: {one}, vit: null, large: null}}"
-        study = write_study(tmp_path, f"extends: '{FUNNEL}'\n{keys}")
+        study = write_study(tmp_path, f"extends: '{SCREENED}'\n{keys}")
         code, told = command(*CNNVIT, "run", study, env=environment, cwd=tmp_path)
     assert code == 1 and "To work offline" in told
 
@@ -191,7 +191,7 @@ def test_every_checkpoint_on_the_shelf_has_the_licence_that_timm_gives():
 def test_records_of_the_first_releases_photos_open_through_photos_plain(tmp_path):
     """The ids are those that d8597da gives these runs."""
     study = cnnvit.load_study(write_study(tmp_path, "extends: photos-plain", "photos"))
-    data = cnnvit.load_data("digits", cnnvit.load_study(FUNNEL).recipe).name
+    data = cnnvit.load_data("digits", cnnvit.load_study(SCREENED).recipe).name
     assert [plan_job(study, arch, 1, data).spec.id for arch in study.models] == [
         "cb865db9923f",
         "ececf5e6ed3e",

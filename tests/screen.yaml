@@ -1,4 +1,4 @@
-# The smallest funnel. Random features stand in for pretrained ones, so nothing is downloaded.
+# The smallest study with a screen. Random features stand in for pretrained ones, so nothing is downloaded.
 extends: tiny.yaml
 screen: {finalists: 1}
 models:
