@@ -39,7 +39,7 @@ selection:
   weights: {clean: 0.45, noise: 0.20, calibration: 0.15, latency: 0.10, params: 0.10}
 publish_weights: true
 published:
-  source: Comparing CNNs and Vision Transformers under matched resource budgets on CIFAR-100
+  source: '"Comparing CNNs and Vision Transformers under matched resource budgets on CIFAR-100"'
   setting: Tesla T4, PyTorch 2.11, CUDA 12.8, mixed precision
   claims:
     - {measure: clean, models: [cnn, vit], figure: 0.0534}

@@ -21,6 +21,7 @@ FOUND = {"families", "families_digest", "searched", "crowded", "mirror_changes_l
 EXAMPLES, NAMES_AN_EXAMPLE = 5, 4
 MOST_RELATED = 0.1  # of the test images. Any real set has a few look-alikes.
 MIRROR_NOTE = "In a mirror, some classes look like others, so training mirrors no image."
+SWITCHED_OFF = "Related photos were not looked for, since CNNVIT_FIND_RELATED is 0."
 NOT_SEARCHED = (
     "Related photos were not looked for, so the scores may be flattered. Only copies and what the "
     "files' names state are kept together. {} Run this again once the model can be fetched."
@@ -89,6 +90,7 @@ def _search(
     """Adds the families, and whether a mirror changes the label."""
     folder = cached_folder(data.digest, recipe.image_size)
     if os.environ.get("CNNVIT_FIND_RELATED") == "0":
+        data = data.with_(notes=[*data.notes, SWITCHED_OFF])
         return _with_families(data, index, stated, copies)
     try:
         alike = links.find(links.look_alikes, folder, index.hashes, data.digest)

@@ -52,7 +52,7 @@ def write_report(
                 _publish_records(study, store, target / "records")
         shutil.rmtree(staged, ignore_errors=True)
         answer = _execute(study, store, staged, publish, kernels)
-        left_out = (".log", *(BULKY if publish else ()))
+        left_out = BULKY if publish else ()
         _deliver(staged, target, left_out, tidy=not out)  # nothing goes from a folder of the user's
     return answer, target / "report.html"
 
@@ -91,7 +91,8 @@ def _publish_records(study: Study, store: Store, folder: Path) -> None:
 def _execute(study: Study, store: Store, staged: Path, publish: bool, kernels: Kernels) -> str:
     """Leaves the whole report in `staged`, and returns the answer."""
     pool = kernels.first(2, REPORT)
-    resolved = write_resolved(study, store, staged.with_suffix(".json"))
+    handed = study.model_copy(update={"is_public": publish})
+    resolved = write_resolved(handed, store, staged.with_suffix(".json"))
     parameters = {"study": str(resolved), "runs": str(store.folder), "out": str(staged)}
     executions = _executions(study, staged, parameters, publish)
     # In a kernel, which goes on to use what it has read.
@@ -135,8 +136,6 @@ def _executions(
         own, stem, declared = dict(parameters), Path(name).stem, parameters_of(name)
         if name == ESSAY:
             own["out"] = None  # its figures are the report's
-        if publish and "pictures" in declared:
-            own["pictures"] = False
         if "dataset" not in declared or len(study.datasets) == 1:
             found.append(Execution(name, staged / f"{stem}.ipynb", own))
             continue

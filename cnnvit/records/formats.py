@@ -68,13 +68,17 @@ class DataRecord(Frozen):
 
     name: str
     classes: tuple[str, ...]
-    superclasses: tuple[str, ...] | None = Field(alias="groups")
+    superclasses: tuple[str, ...] | None = Field(
+        validation_alias="groups", serialization_alias="groups"
+    )
     counts: dict[str, int]
     split_digest: str
     broken: tuple[str, ...] = ()  # unreadable images that were left out
     reading: int = 1  # how image files became pixels: see `cnnvit.data.pixels`
     # By split, a number for each held-out image that it shares with its family or group.
-    families: dict[str, tuple[int, ...]] = Field(default_factory=dict, alias="owners")
+    families: dict[str, tuple[int, ...]] = Field(
+        default_factory=dict, validation_alias="owners", serialization_alias="owners"
+    )
     test_with_relative: tuple[int, ...] = ()  # places of those with a relative in training
     depth: int | None = None  # the bits of deep grey images whose files declare none
 

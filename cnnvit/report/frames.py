@@ -80,7 +80,7 @@ class Frames:
 
     @property
     def data(self) -> DataRecord:
-        """The `classes`, their coarse `groups`, and the `counts` of the splits."""
+        """The `classes`, their `superclasses`, and the `counts` of the splits."""
         return self._one("data").data
 
     @property
@@ -309,6 +309,8 @@ class Frames:
         from cnnvit.data.dataset import is_cached, open_dataset
 
         runs = self._one("images()")
+        if self.study.is_public:
+            raise Refusal("A published report shows no image. Ask `report.has_images` first.")
         if not is_cached(runs.dataset.digest, self.study.recipe):
             raise Refusal(f"The images of {runs.dataset.name} are not on this machine.")
         today = open_dataset(runs.dataset, self.study.recipe)

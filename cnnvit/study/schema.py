@@ -343,6 +343,7 @@ class Study(StudyFile):
     datasets: tuple[DataName, ...] = ()  # what `data`, or --data in its place, was found to be
     candidates: tuple[Candidate, ...] = ()  # from which its models were picked, if they were
     is_timed: bool = True
+    is_public: bool = False  # whether its report is to be published, and so may show no image
 
     @property
     def name(self) -> str:

@@ -27,7 +27,7 @@ from cnnvit.training.fast.layers import accelerated, place
 from cnnvit.training.loop import predict
 from cnnvit.training.probes import fed_recipe
 
-BATCH, CARD_BATCH = 8, 64  # a CPU is fastest on as few as stay in its cache
+BATCH, GPU_BATCH = 8, 64  # a CPU is fastest on as few as stay in its cache
 SAME = 0.1  # how far a feature vector may move, of its length, between precisions and devices
 
 
@@ -83,7 +83,7 @@ class Frozen:
     def extend(self, count: int) -> Iterator[int]:
         """Computes the features that the first `count` images lack, and yields how many it has."""
         parts, started = [self.features], time.perf_counter()
-        at_once = BATCH if self.machine.device.type == "cpu" else CARD_BATCH
+        at_once = BATCH if self.machine.device.type == "cpu" else GPU_BATCH
         try:
             for first in range(len(self.features), count, at_once):
                 parts.append(self._compute(self.order[first : min(first + at_once, count)]))

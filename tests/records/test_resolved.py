@@ -3,9 +3,11 @@
 import json
 import shutil
 
+import nbformat
 import numpy as np
 import pytest
 from helpers import TINY, TINY_CNN, reseal, variant, write_study
+from nbformat.v4 import new_code_cell, new_notebook
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -141,3 +143,19 @@ def test_the_first_releases_runs_are_found_under_the_mean_that_they_were_fed(tmp
     assert not store.jobs(open_study(study, tmp_path)[0])[0].spec.self_normalised
     reseal(file, DataBinding, self_normalising=True)
     assert store.jobs(open_study(study, tmp_path)[0])[0].spec.self_normalised
+
+
+def test_no_notebook_can_put_an_image_into_a_published_report(project):
+    about = {"kernelspec": {"name": "python3", "language": "python", "display_name": "Python"}}
+    cells = [
+        new_code_cell("study = runs = out = None", metadata={"tags": ["parameters"]}),
+        new_code_cell("import cnnvit; report = cnnvit.load_report(study, runs)"),
+        new_code_cell("report.say(f'My own cell has {len(report.images())} images.')"),
+    ]
+    nbformat.write(new_notebook(cells=cells, metadata=about), project / "own.ipynb")
+    write_study(project, f"{KEYS}data: north/photos\nnotebooks: own.ipynb")
+    assert main(["report", "mine.yaml"]) == 0
+    page = (project / "reports/local/mine/report.html").read_text("utf-8")
+    assert "My own cell has 12 images." in page and str(project / "north/photos") in page
+    assert main(["report", "mine.yaml", "--publish"]) == 1
+    assert not (project / "reports/mine/report.html").exists()
