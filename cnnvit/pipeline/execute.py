@@ -1,5 +1,6 @@
 """Executes notebooks with papermill, in kernels that are reused because imports take seconds."""
 
+import logging
 import pickle
 import queue
 import shutil
@@ -31,6 +32,9 @@ OPTIONS = [
 MEMORY_ADVICE = "If memory ran out, lower --jobs, or else the recipe's batch_size or image_size."
 STOPPED = f"Its kernel was stopped. {MEMORY_ADVICE}"
 START_SECONDS = 300
+
+# Each failure is raised as a Refusal, so papermill need not print it as well.
+logging.getLogger("papermill").addHandler(logging.NullHandler())
 
 
 def shipped(name: str) -> Path:

@@ -161,7 +161,7 @@ def test_int8_is_calibrated_on_training_images_and_judged_on_validation(study, s
     lost = plain - (logits.argmax(axis=1) == splits["validation"].labels).mean()
     assert lost > 0.1 and run.export("int8").trials[0].lost == pytest.approx(lost)
     assert "seed 11, static int8 loses" in evidence.unavailable("int8")["cnn"]
-    assert not evidence.has("cnn", "int8")
+    assert "int8" not in {variant for variant, *_ in evidence.records["cnn"][0].scores}
 
 
 @pytest.fixture(scope="module")

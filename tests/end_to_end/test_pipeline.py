@@ -110,7 +110,7 @@ def test_the_published_report_is_rebuilt_without_torch_or_data(tmp_path):
     (out := tmp_path / "out").mkdir()
     (out / "mine.txt").write_text("kept")
     code, told = command(*CNNVIT, "report", "paper", "--out", out, env=bare, cwd=ROOT)
-    assert code == 0 and "after 100 epochs" in told and (out / "mine.txt").exists(), told
+    assert code == 0 and "Choose CNN." in told and (out / "mine.txt").exists(), told
     published = ROOT / "reports/paper"
     for name in ("results.csv", *(table.relative_to(out) for table in out.glob("tables/*.csv"))):
         pd.testing.assert_frame_equal(*(pd.read_csv(f / name) for f in (out, published)))

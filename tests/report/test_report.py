@@ -116,7 +116,7 @@ def test_bars_and_intervals_show_the_choice(real, report):
 
 
 def test_groups_pool_their_classes_images(real):
-    report = Report([with_data(real, groups=("$g$", "<h>") * 5)])
+    report = Report([with_data(real, superclasses=("$g$", "<h>") * 5)])
     even = 100 * real.scores("cnn")[:, real.labels["test", "clean"] % 2 == 0].mean()
     row = report.tables["groups"]["Group"].tolist().index("$g$")
     assert report.tables["groups"].at[row, "CNN, clean"] == pytest.approx(even)
@@ -241,7 +241,7 @@ def test_twelve_models_and_five_seeds_keep_their_own_looks_and_room(real):
 def awkward(real, tmp_path_factory):
     """A whole report's files, with names that mean something in HTML, LaTeX or a spreadsheet."""
     runs = recast(real, {"=<b>&": "cnn", r"_$\frac$": "vit"})
-    runs = with_data(runs, classes=AWKWARD, groups=(r"$\g$", "<h>") * 5)
+    runs = with_data(runs, classes=AWKWARD, superclasses=(r"$\g$", "<h>") * 5)
     report = Report([own(runs)], tmp_path_factory.mktemp("awkward"))
     shown = [run_notebook(name, report, figures=True)[1] for name in (*COMPARING, "photos")]
     return report, [each for part in shown for each in part]
