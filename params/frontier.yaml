@@ -7,7 +7,7 @@ note: |-
   Even faint noise costs either network about 30 points. For noisy images, see the study "tuned".
 
   These two networks have 14% more parameters than those of the studies "paper" and "tuned". They
-  are trained on the same images, with the same split, and scored with the same weights.
+  are trained on the same images, with the same split, and judged by the same weighted score.
 
   Speed is measured in ONNX Runtime on a CPU, which is what a user would ship. That runtime was picked
   after the results were known, and it matters. In PyTorch the ViT is a quarter faster than the CNN,

@@ -7,7 +7,7 @@ note: |-
   "lightweight" describes in full. It follows that protocol, but with timm's network and checkpoint in
   place of torchvision's.
 
-  That checkpoint, mobilenetv3_small_100.lamb_in1k, was pretrained on ImageNet-1K. With it, pretraining
+  The checkpoint, timm's mobilenetv3_small_100.lamb_in1k, was pretrained on ImageNet-1K. With it, pretraining
   gains more top-5 than was published. Likely causes are its newer recipe, and timm's initial weights:
   after 20 epochs the twin from scratch has not yet fitted its training images. We have tested neither.
 

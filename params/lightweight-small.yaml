@@ -7,7 +7,7 @@ note: |-
   "lightweight" describes in full. It is reduced to fit a CPU, so its accuracies are not comparable with
   the published ones.
 
-  It has 96 pixels in place of 224, 12 epochs in place of 20, and subsets of 10,000 training images.
+  This study has 96 pixels in place of 224, 12 epochs in place of 20, and subsets of 10,000 training images.
   All checkpoints are from ImageNet-1K. ResNet18's is torchvision's, as published, and the other three
   are timm's, made with other recipes. SqueezeNet, ShuffleNetV2 and EfficientNetV2-S are left out,
   so the published findings on them are not tested.

@@ -12,10 +12,10 @@ from pathlib import Path
 from cnnvit import places
 from cnnvit.errors import Refusal
 from cnnvit.lock import locked
-from cnnvit.records.files import read_sealed, write_sealed
+from cnnvit.records.files import read_sealed, write_atomic, write_sealed
 from cnnvit.records.formats import DataBinding, Resolved
 from cnnvit.records.provenance import now
-from cnnvit.records.screens import finalists, read_screening, screen_file
+from cnnvit.records.screens import finalists, read_screening, stored_screen
 from cnnvit.records.store import Store
 from cnnvit.study.datasets import BUILT_IN, NAMES, DataName
 from cnnvit.study.fingerprint import digest
@@ -149,9 +149,9 @@ def publish_resolved(study: Study, store: Store, folder: Path) -> None:
     write_sealed(folder / BINDING, binding)
     if study.candidates:
         whole = with_flags(load_study(study.path), study.flags).on(study.datasets)
-        screening = read_screening(whole, store)
-        assert screening
-        write_sealed(folder / screen_file(whole, store).name, screening)
+        screen = stored_screen(whole, store)
+        assert screen
+        write_atomic(folder / screen.name, screen.read_bytes())
 
 
 def _saved(study: Study, store: Store) -> list[Resolved]:

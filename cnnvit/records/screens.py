@@ -38,17 +38,20 @@ def screen_progress(study: Study, store: Store) -> Progress | None:
     return None
 
 
-def read_screening(study: Study, store: Store, use_published: bool = True) -> Screening | None:
+def stored_screen(study: Study, store: Store, use_published: bool = True) -> Path | None:
     """Ours, or else a published one."""
     own = screen_file(study, store)
     roots = places.roots() if use_published else []
     published = [root / "reports" / study.name / "records" / own.name for root in roots]
-    for path in filter(Path.is_file, [own, *published]):
-        try:
-            return read_sealed(path, Screening)
-        except Refusal as error:
-            raise Refusal(f"{error} Delete it, and `cnnvit run` screens again.") from None
-    return None
+    return next(filter(Path.is_file, [own, *published]), None)
+
+
+def read_screening(study: Study, store: Store, use_published: bool = True) -> Screening | None:
+    file = stored_screen(study, store, use_published)
+    try:
+        return read_sealed(file, Screening) if file else None
+    except Refusal as error:
+        raise Refusal(f"{error} Delete it, and `cnnvit run` screens again.") from None
 
 
 def finalists(study: Study, store: Store, more_seeds: int = 0) -> Study:

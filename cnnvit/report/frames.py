@@ -226,6 +226,8 @@ class Frames:
         if measure in SCORE_PARTS:
             choice = self.choices[0]
             weights = choice.weights
+            if measure == "score" and runs.study.selection.weights.latency and not runs.timed:
+                return None  # what is left of it is `other_parts`
             if measure != "score":
                 is_latency = measure == "latency_part"
                 weights = {c: w for c, w in weights.items() if (c == "latency") == is_latency}

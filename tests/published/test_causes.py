@@ -68,3 +68,9 @@ def test_the_bins_hardly_move_ece_and_its_gap_moves_the_score():
     ours, (claim,) = ece["ece"].groupby("arch").mean(), (c for c in CLAIMS if c.measure == "ece")
     moved = STUDY.selection.weights.calibration * (claim.figure[0] - (ours["cnn"] - ours["vit"]))
     assert f"accounts for {moved:.4f} of" in CAUSES["other_parts"]
+
+
+def test_a_score_is_not_given_for_a_machine_that_did_not_time_it(tmp_path):
+    survival = cnnvit.load_report("tuned", tmp_path).tables["survival"].set_index("Figure")
+    assert survival["In paper"].isna().to_dict()["Score: CNN minus ViT"]
+    assert survival.at["The score without latency: CNN minus ViT", "In paper"] == 0.0119
