@@ -39,7 +39,7 @@ def _study(text: str) -> str:
 def _data(text: str) -> str:
     from cnnvit.study.datasets import NAMES
 
-    return text if text in NAMES else _path(text)
+    return text if text in NAMES else str(places.tidy(Path(_path(text))))
 
 
 def _cost(text: str) -> int:
@@ -321,7 +321,7 @@ def _check_one_place(out: str | None, publish: bool) -> None:
 def _open(
     study: str, runs: str | None, data: str | None, arch: str | None = None
 ) -> tuple["Study", "Store"]:
-    """Says so if a later run on other data has not ended, and is passed over."""
+    """Says so where this may not be the data that the user has in mind."""
     from cnnvit.records.resolved import open_study, resolutions, sources_of
     from cnnvit.study.load import load_study
 
@@ -329,4 +329,9 @@ def _open(
     newest = next(resolutions(load_study(study), store, by_command=True), resolved)
     if not data and sources_of(newest) != sources_of(resolved):
         print(f"This is on {sources_of(resolved)}. For {sources_of(newest)}, add --data with it.")
+    if any(dataset.files_digest for dataset in resolved.datasets):
+        from cnnvit.pipeline.overview import changed_data
+
+        for line in changed_data(resolved):
+            print(line)
     return resolved, store

@@ -25,6 +25,11 @@ def in_project(path: str | Path) -> Path:
     return here if here.exists() and not there.exists() else there
 
 
+def tidy(path: Path) -> Path:
+    """One spelling for each path, however it was reached. A link keeps its own name."""
+    return path.resolve() if path.name == ".." else path.absolute().parent.resolve() / path.name
+
+
 def code_folders() -> list[Path]:
     """Where a user's modules are found without being installed, as a notebook's kernel would."""
     return list(dict.fromkeys([project(), Path.cwd()]))

@@ -16,7 +16,15 @@ from numpy.typing import ArrayLike
 
 from cnnvit import places
 from cnnvit.data import families
-from cnnvit.data.cache import CONTENTS, cached_folder, locate, look_into, prepare, refuse_unfit
+from cnnvit.data.cache import (
+    CONTENTS,
+    cached_folder,
+    files_digest,
+    locate,
+    look_into,
+    prepare,
+    refuse_unfit,
+)
 from cnnvit.data.decoding import Index, read_index
 from cnnvit.data.sources.source import UNSPLIT
 from cnnvit.data.split import divide, divide_groups
@@ -168,7 +176,7 @@ def resolve_data(
     refuse_unfit(path, contents, reading)
     if name.name not in BUILT_IN:
         name = survey(name, contents, recipe, known).name
-    return name.with_(path=str(path))
+    return name.with_(path=str(places.tidy(path)), files_digest=files_digest(path))
 
 
 def open_dataset(data: DataName, recipe: Recipe) -> Dataset:

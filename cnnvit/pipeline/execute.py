@@ -149,6 +149,7 @@ class Kernel:
                     *paths,
                     parameters,
                     kernel_name="python3",
+                    language="python",
                     km=self._manager,
                     progress_bar=False,
                     request_save_on_cell_execute=source.stem == "train",  # people watch that one

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from cnnvit.data.cache import has_changed
 from cnnvit.pipeline.execute import Kernels
 from cnnvit.pipeline.forecast import forecast
 from cnnvit.pipeline.status import describe_follow_ups, describe_runs
@@ -29,7 +30,8 @@ def describe_study(
         told = f"This is on {sources_of(resolved)}"
         if resolved.flags:
             told += f", with {json.dumps(resolved.flags, ensure_ascii=False)}"
-        return [*describe_runs(after_screen(resolved, store), store), f"{told}."]
+        runs = describe_runs(after_screen(resolved, store), store)
+        return [*runs, f"{told}.", *changed_data(resolved)]
 
     source = data or (sources_of(resolved) if resolved else ", ".join(study.data))
     lines = [f"{study.name} has no runs on {source} yet."]
@@ -37,3 +39,12 @@ def describe_study(
         with Kernels() as kernels:
             lines.append(forecast(resolved or asked, store, source, kernels))
     return lines + describe_follow_ups(study, store)
+
+
+def changed_data(study: Study) -> list[str]:
+    return [
+        f"The files in {dataset.path} have changed since {study.name} ran on them. This is of the "
+        "earlier images, with their class names. `cnnvit run` brings it up to date."
+        for dataset in study.datasets
+        if has_changed(dataset)
+    ]

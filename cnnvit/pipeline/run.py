@@ -82,7 +82,9 @@ def make_plan(
         if not (Path(notebook).is_file() or shipped(notebook).is_file()):
             raise Refusal(f"{study.path}: notebooks: there is no notebook {notebook}.")
     store = Store(places.runs(runs))
-    sources = [str(each if each in NAMES else places.in_project(each)) for each in data]
+    sources = [
+        str(each if each in NAMES else places.tidy(places.in_project(each))) for each in data
+    ]
     sources = sources or list(map(source_of, study.datasets))
     if study.screen:
         source = (sources or study.data)[0]

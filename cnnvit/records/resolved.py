@@ -142,7 +142,7 @@ def publish_resolved(study: Study, store: Store, folder: Path) -> None:
     """What lets a published report's records be found, without any path."""
     binding = DataBinding(
         declared=_names(study),
-        datasets=tuple(dataset.model_copy(update={"path": ""}) for dataset in study.datasets),
+        datasets=tuple(dataset.with_(path="", files_digest="") for dataset in study.datasets),
         self_normalising=True,
         flags=study.flags,
     )

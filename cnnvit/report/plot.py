@@ -175,7 +175,7 @@ def heatmap(table: pd.DataFrame, ax: Axes | None = None, reach: float | None = N
 
 
 def confusion(counts: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """True classes down and answers across. Shades are shares of a row."""
+    """Of counts, as from `pd.crosstab(labels, predictions)`. Shades are shares of a row."""
     ax = ax or panels(rows=4 + 1.2 * len(counts), wide=len(counts) > 8)[1][0]
     shares = counts.div(counts.sum(axis=1).clip(lower=1), axis=0)
     texts = counts.map(lambda count: str(count) if count else "")

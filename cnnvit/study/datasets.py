@@ -24,6 +24,7 @@ class DataName(Frozen):
     notes: tuple[str, ...] = ()  # how it was read, and what was left out
     doubts: tuple[str, ...] = ()  # what may spoil a study, with the remedy
     path: str = ""  # where it was read; empty for built-in data, and in a published study
+    files_digest: str = ""  # of the names and sizes of the files there
     depth: int | None = None  # the bits of its deep grey images, where their files declare none
     families: str = ""  # which images stay together, as data/families.py packs it
     families_digest: str | None = None  # of that, for a run's id

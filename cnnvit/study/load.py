@@ -307,6 +307,11 @@ def _check_removal(key: str, parent: dict[str, Any], at: tuple[str, ...]) -> Non
         raise Refusal(f"{'.'.join(map(str, (*at, key)))}: there is no such key to remove. {hint}")
 
 
+def _tidy(data: Any) -> Any:
+    is_path = isinstance(data, str) and Path(data).is_absolute()
+    return str(places.tidy(Path(data))) if is_path else data
+
+
 def _anchor_paths(keys: dict[str, Any], locate: Callable[[Path], Path]) -> None:
     """Makes the paths absolute. Values of a wrong type are left to validation."""
 
@@ -315,7 +320,8 @@ def _anchor_paths(keys: dict[str, Any], locate: Callable[[Path], Path]) -> None:
         return str(locate(Path(value).expanduser())) if is_path else value
 
     if data := keys.get("data"):
-        keys["data"] = [anchored(item) for item in (data if isinstance(data, list) else [data])]
+        listed = data if isinstance(data, list) else [data]
+        keys["data"] = [_tidy(anchored(item)) for item in listed]
     if notebooks := keys.get("notebooks"):  # a bare name is a shipped notebook
         listed = notebooks if isinstance(notebooks, list) else [notebooks]
         keys["notebooks"] = [anchored(n) if str(n).endswith(".ipynb") else n for n in listed]

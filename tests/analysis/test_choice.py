@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+import nbformat
 import numpy as np
 import pytest
-from helpers import variant, write_study
+from helpers import ROOT, variant, write_study
 from report_inputs import (
     EVEN,
     RARE,
@@ -224,6 +225,23 @@ def test_a_slider_flips_the_choice_where_the_page_says():
         controls["noise"].value = flip + step
         assert f"and size, {leader} scores" in str(newest())
     assert controls["clean"].value == pytest.approx(0.45 / 0.8 * (1 - flip - 0.002))
+    for value in (1, 0.2):
+        controls["noise"].value = value
+    assert controls["clean"].value == pytest.approx(0.45) and "Choose CNN" in str(newest())
+
+
+def test_the_whole_select_notebook_follows_weights_that_a_reader_types():
+    cells = nbformat.read(ROOT / "notebooks/select.ipynb", 4).cells
+    names = {"cnnvit": cnnvit, "report": cnnvit.load_report("paper")}
+    for cell in cells:
+        if cell.id == "weights":
+            cell.source = "weights = pd.Series({'clean': 0.2, 'noise': 0.8})"
+        if cell.cell_type == "code" and not any(
+            tag.startswith(("load", "figure")) for tag in cell.metadata.get("tags", ())
+        ):
+            exec(cell.source, names)
+    assert names["parts"][""].index[0] == names["wins"].iloc[:, 0].idxmax() == "ViT"
+    assert set(names["verdicts"]["Choice"]) == {"ViT"}
 
 
 @pytest.mark.fault

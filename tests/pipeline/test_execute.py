@@ -40,11 +40,13 @@ def kernels():
 @pytest.fixture
 def start(tmp_path, kernels):
     def started(cell, threads=1):
-        about = {"kernelspec": {"name": "private", "language": "python", "display_name": "Mine"}}
+        about = {"kernelspec": {"name": "private", "display_name": "Mine"}}
         notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell)], metadata=about)
         nbformat.write(notebook, tmp_path / "in.ipynb")
         (kernel,) = kernels.first(1)
-        return kernel.execute(tmp_path / "in.ipynb", tmp_path / "out.ipynb", {}, threads)
+        return kernel.execute(
+            tmp_path / "in.ipynb", tmp_path / "out.ipynb", {"runs": None}, threads
+        )
 
     return started
 

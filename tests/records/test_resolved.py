@@ -118,12 +118,22 @@ def test_a_trained_model_is_exported_while_others_are_missing(project, capsys):
     assert "mine has not ended" in capsys.readouterr().out
 
 
-def test_a_renamed_class_keeps_its_runs(project):
+def test_any_spelling_of_a_path_finds_its_runs(project, capsys):
+    (project / "link").symlink_to(project / "north")
+    for path in ("south/../north/photos/", "link/photos"):
+        assert main(["status", "mine.yaml", "--data", path]) == 0
+        assert "1 done" in capsys.readouterr().out
+
+
+def test_a_renamed_class_is_noticed_and_keeps_its_runs(project, capsys):
     (project / "north/photos/red").rename(project / "north/photos/scarlet")
+    assert exported_classes(project / "before") == ["blue", "red"]
+    assert "have changed since mine ran on them" in capsys.readouterr().out
     run = cnnvit.plan_run("mine.yaml", "cnn", 1)
     assert run.record.is_complete
     run.train()
     assert exported_classes(project / "model") == ["blue", "scarlet"]
+    assert "have changed" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["paper", "demo", "tuned", "budgets", "lightweight", "photos"])
