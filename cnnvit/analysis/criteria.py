@@ -53,11 +53,14 @@ def criteria_by_run(runs: StudyRuns) -> pd.DataFrame:
 
 @cached
 def is_above_chance(runs: StudyRuns, arch: str, variant: str) -> bool:
-    return beats_chance(
-        [runs.scores(arch, split=split, variant=variant) for split in HELD_OUT],
-        [runs.labels[split, "clean"] for split in HELD_OUT],
-        [runs.units(split) for split in HELD_OUT],
-    )
+    """Images with a relative in training are left out, since remembering would get them right."""
+    correct, labels, units = [], [], []
+    for split in HELD_OUT:
+        kept, own = runs.unrelated(split), runs.units(split)
+        correct.append(runs.scores(arch, split=split, variant=variant)[:, kept])
+        labels.append(runs.labels[split, "clean"][kept])
+        units.append(None if own is None else own[kept])
+    return any(map(len, labels)) and beats_chance(correct, labels, units)
 
 
 @cached

@@ -139,6 +139,11 @@ class StudyRuns:
         units = self.all_records[0].completion.data.families.get(split)
         return np.array(units)[spread(len(units), images)] if units else None
 
+    def unrelated(self, split: str = "test") -> Array:
+        """True for each image that has no relative in training."""
+        places = np.arange(len(self.labels[split, "clean"]))
+        return ~np.isin(places, self.data.with_relative.get(split, ()))
+
     def best_run(self, arch: str) -> ScoredRun:
         """The seed that is exported: the best in balanced accuracy on validation images."""
         weights = balancing(self.labels["validation", "clean"])

@@ -156,7 +156,7 @@ class Audit:
             "small_classes": small_classes(counts),
             "family_count": len(self.families),
             "families": self.families,
-            "test_with_relative": len(self.data.test_with_relative),
+            "test_with_relative": len(self.data.with_relative()),
             "mirror_changes_label": self.name.mirror_changes_label,
             "notes": [*contents.told, *contents.stops, *contents.doubts],
             "doubts": list(self.name.doubts),
@@ -194,8 +194,8 @@ class Audit:
             )
         for names in self.name.family_examples[:MOST_LISTED]:
             yield f"  {names[0]} ~ {names[-1]}"
-        if self.data.test_with_relative:
-            related = counted(len(self.data.test_with_relative), "test image")
+        if self.data.with_relative():
+            related = counted(len(self.data.with_relative()), "test image")
             yield f"With a relative in training: {related}. A report scores the others too."
 
     def __repr__(self) -> str:

@@ -15,6 +15,7 @@ from cnnvit.analysis.collect import collect
 from cnnvit.analysis.runs import ScoredRun, StudyRuns
 from cnnvit.api.reuse import adopt
 from cnnvit.api.studies import fetch_images
+from cnnvit.data.changes import todays_class_names
 from cnnvit.data.pixels import READING
 from cnnvit.deploy import script
 from cnnvit.errors import Refusal, counted, nearest, writing
@@ -45,7 +46,8 @@ def export_one(
 ) -> list[str]:
     """By default the selected model, in the selected runtime, with its best validation seed."""
     _check(out)
-    told = adopt(store, store.possible_jobs(study))
+    study, told = _under_todays_names(study)
+    told += adopt(store, store.possible_jobs(study))
     whole = study
     study = _trained_part(study, store, arch) if arch else study
     runs, *others = _on(collect(study, store), dataset)
@@ -65,12 +67,25 @@ def export_one(
     (record,) = (run for run in runs.records[arch] if run.job.seed == job.seed)
     failure = _export_of(store, record, runtime).failure
     if failure:
-        raise Refusal(f"{job.title} has no {runtime} file: {failure}.")
+        advice = " Leave out --int8 to get the fp32 file." if int8 else ""
+        raise Refusal(f"{job.title} has no {runtime} file: {failure}.{advice}")
     _write(out, store, {"": (runs, record, runtime)})
     done = f"Exported {job.title} ({runtime}), trained on {source_of(job.dataset)}."
     if arch != chosen:
         done += " It is not the study's choice."
     return [*told, *verdict, f"{done} Try: cnnvit predict {quote(str(out))} IMAGE"]
+
+
+def _under_todays_names(study: Study) -> tuple[Study, list[str]]:
+    """Someone who has mended two swapped folders must not ship the swap."""
+    datasets, told = [], []
+    for dataset in study.datasets:
+        names = todays_class_names(dataset, study.recipe.image_size, study)
+        for then, now in zip(dataset.class_names, names, strict=True):
+            if then != now:
+                told.append(f"The class {then!r} is exported as {now!r}, which it is now called.")
+        datasets.append(dataset.with_(class_names=names))
+    return study.on(datasets), told
 
 
 def _trained_part(study: Study, store: Store, arch: str) -> Study:
@@ -101,7 +116,8 @@ def export_all(study: Study, store: Store, out: Path, dataset: str | None) -> li
     _check(out)
     if not (runtimes := study.evaluation.exports):
         raise Refusal(f"{study.path}: evaluation.exports is empty. Write [onnx] or [onnx, int8].")
-    told = adopt(store, store.possible_jobs(study))
+    study, told = _under_todays_names(study)
+    told += adopt(store, store.possible_jobs(study))
     chosen = _on(collect(study, store), dataset)
     _make_files(study, store, [run.job for e in chosen for run in e.all_records], runtimes)
     folders: dict[str, tuple[StudyRuns, ScoredRun, str]] = {}

@@ -1,7 +1,6 @@
 """Keeps each data set decoded, in memory-mapped arrays named by the digest of its pixels."""
 
 import json
-import os
 import shutil
 import sys
 import tempfile
@@ -135,23 +134,6 @@ def _stamp(file: Path) -> tuple[str, int, int, int, int]:
     """A swap, or a copy that keeps the size and the date, changes the inode or its ctime."""
     stat = file.stat() if file.exists() else file.lstat()
     return str(file.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
-
-
-def files_digest(path: Path) -> str:
-    """Of the names and sizes of a data set's files. It reads no image, and survives a copy."""
-    files, _ = find_source(path, AS_IT_IS)
-    root = path if path.is_dir() else path.parent
-    listed = [(os.path.relpath(file, root), file.lstat().st_size) for file in files]
-    return digest(sorted(listed))[:16]
-
-
-def has_changed(data: DataName) -> bool:
-    """Whether the place that it was read from now holds other files."""
-    if not data.files_digest:
-        return False
-    with suppress(Refusal, OSError):  # it has gone, and the records do without it
-        return files_digest(Path(data.path)) != data.files_digest
-    return False
 
 
 def look_into(path: Path, size: int, reading: Reading = AS_IT_IS) -> tuple[DataName, Contents]:

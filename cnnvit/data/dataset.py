@@ -19,12 +19,12 @@ from cnnvit.data import families
 from cnnvit.data.cache import (
     CONTENTS,
     cached_folder,
-    files_digest,
     locate,
     look_into,
     prepare,
     refuse_unfit,
 )
+from cnnvit.data.changes import files_digest
 from cnnvit.data.decoding import Index, read_index
 from cnnvit.data.sources.source import UNSPLIT
 from cnnvit.data.split import divide, divide_groups
@@ -87,13 +87,17 @@ class Dataset:
     superclasses: list[str] | None  # each class's coarse class
     splits: dict[str, Split]
     name: DataName
-    # In splits that the user made, the places of the test images with a relative in training.
-    test_with_relative: tuple[int, ...] = ()
 
     def __getitem__(self, split: str) -> Split:
         if split not in self.splits:
             raise Refusal(f"There is no split {split!r}. {nearest(split, self.splits)}")
         return self.splits[split]
+
+    def with_relative(self, split: str = "test") -> list[int]:
+        """The places of the images with a relative in training. Only a user's split has any."""
+        train, held = self["train"], self[split]
+        is_related = np.isin(held.families[held.rows], train.families[train.rows])
+        return np.flatnonzero(is_related).tolist()
 
     @property
     def counts(self) -> pd.DataFrame:
@@ -197,11 +201,8 @@ def open_dataset(data: DataName, recipe: Recipe) -> Dataset:
                 f"There are too few different images to make a {name} set. A class needs at least "
                 "three that are not identical, or of one group."
             )
-    train, test = splits["train"], splits["test"]
-    has_relative = np.isin(test.families[test.rows], train.families[train.rows])
     classes = list(data.class_names or contents["classes"])
-    with_relative = tuple(np.flatnonzero(has_relative).tolist())
-    return Dataset(classes, contents["groups"], splits, data, with_relative)
+    return Dataset(classes, contents["groups"], splits, data)
 
 
 def _open_parts(

@@ -12,7 +12,7 @@ BROKEN, LEAKS, CONFLICTS = "broken images", "pictures in two splits", "pictures 
 SINGLE, SMALL = "classes of one image", "classes too small to score"
 CROWDED, RELATED = "classes of look-alikes", "test images with a relative in training"
 REMEDIES = {
-    BROKEN: "Replace or remove them, or leave them out of a run with --skip-broken.",
+    BROKEN: "Replace or remove them. With --skip-broken, a run goes on without them.",
     LEAKS: "They flatter the scores. Keep each picture's copies in one split.",
     RELATED: "They may flatter the scores. Keep each subject's photos in one split.",
     CONFLICTS: "Their pixels are identical, so one label of each is wrong. Remove that copy.",

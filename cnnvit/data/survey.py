@@ -67,8 +67,8 @@ def survey(
         problems.CONFLICTS: _named(conflicts, _with_classes(names, classes)),
         problems.CROWDED: [[contents.classes[label]] for label in crowded],
     }
-    if len(dataset.test_with_relative) > max(len(leaks), MOST_RELATED * len(dataset["test"])):
-        paths = dataset["test"][list(dataset.test_with_relative)].paths
+    if len(dataset.with_relative()) > max(len(leaks), MOST_RELATED * len(dataset["test"])):
+        paths = dataset["test"][dataset.with_relative()].paths
         found[problems.RELATED] = [[path] for path in paths]
     listed = problems.list_problems(contents, dataset.counts, found)
 

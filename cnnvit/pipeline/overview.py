@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from cnnvit.data.cache import has_changed
+from cnnvit.data.changes import has_changed
 from cnnvit.pipeline.execute import Kernels
 from cnnvit.pipeline.forecast import forecast
 from cnnvit.pipeline.status import describe_follow_ups, describe_runs
@@ -43,8 +43,8 @@ def describe_study(
 
 def changed_data(study: Study) -> list[str]:
     return [
-        f"The files in {dataset.path} have changed since {study.name} ran on them. This is of the "
-        "earlier images, with their class names. `cnnvit run` brings it up to date."
+        f"The files in {dataset.path} have changed since {study.name} ran on them. These runs are "
+        "of the earlier images. `cnnvit run` brings them up to date."
         for dataset in study.datasets
         if has_changed(dataset)
     ]

@@ -79,7 +79,8 @@ class DataRecord(Frozen):
     families: dict[str, tuple[int, ...]] = Field(
         default_factory=dict, validation_alias="owners", serialization_alias="owners"
     )
-    test_with_relative: tuple[int, ...] = ()  # places of those with a relative in training
+    # By split, the places of the held-out images that have a relative in training.
+    with_relative: dict[str, tuple[int, ...]] = Field(default_factory=dict)
     depth: int | None = None  # the bits of deep grey images whose files declare none
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from shlex import quote
 
+import numpy as np
+
 from cnnvit import metrics
 from cnnvit.analysis.choice import Choice, choose, is_noisy
 from cnnvit.analysis.comparisons import MEASURES, Difference
@@ -115,18 +117,26 @@ def _verdict(choice: Choice) -> Iterator[str]:
 
 
 def _guessing(runs: StudyRuns) -> Iterator[str]:
-    labels, units = runs.labels["test", "clean"], runs.units()
-    best = max(metrics.balanced_top1(labels, runs.scores(arch)) for arch in runs.archs)
-    images = counted(len(labels), "test image")
-    if units is not None:
-        images += f" in {counted(len(set(units)), 'group')} of related photos"
     yield "No model is shown to do better than guessing, so none is recommended."
+    kept, units = runs.unrelated(), runs.units()
+    if not kept.all():
+        yield (
+            f"A related photo is in training for {np.count_nonzero(~kept):,} of the test images, "
+            "so those do not count."
+        )
+    if not kept.any():
+        return
+    labels = runs.labels["test", "clean"][kept]
+    best = max(metrics.balanced_top1(labels, runs.scores(arch)[:, kept]) for arch in runs.archs)
+    images = counted(len(labels), "test image" if kept.all() else "other test image")
+    if units is not None:
+        images += f" in {counted(len(set(units[kept])), 'group')} of related photos"
     yield (
         f"On {images}, the best balanced accuracy (the mean over classes) is {best:.1%}, where "
-        f"guessing gets {metrics.guessing(labels):.1%}. On this many, that lead may be luck."
-        if best > metrics.guessing(labels)
-        else f"On {images}, none is above the {metrics.guessing(labels):.1%} that guessing gets."
+        f"guessing gets {metrics.guessing(labels):.1%}."
     )
+    if best > metrics.guessing(labels):
+        yield "On this many, that lead may be luck."
 
 
 def _tie_break(choice: Choice) -> str:
@@ -240,3 +250,5 @@ def _candidates(runs: StudyRuns) -> Iterator[str]:
     missing = [each.label for each in candidates if each.fate == "not loaded"]
     if missing:
         yield f"Not tried, as the weights could not be loaded: {listing(missing)}."
+    if candidates and all(entry.head == "frozen" for entry in runs.study.models.values()):
+        yield "This was a quick run. Without --quick, the best model is also fine-tuned."

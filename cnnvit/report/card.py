@@ -126,7 +126,7 @@ def _figures(runs: StudyRuns, run: ScoredRun, variant: str) -> dict[str, str]:
     if runs.majority_share:
         shares["Top-1 of the majority baseline"] = runs.majority_share
         shares["Balanced top-1"] = figures["balanced_top1"]
-    others = np.delete(scaled["correct"], list(runs.data.test_with_relative))
+    others = scaled["correct"][runs.unrelated()]
     if 0 < len(others) < len(labels):
         shares[f"Top-1 on the {len(others):,} without a relative in training"] = others.mean()
     shares["Macro F1"] = figures["macro_f1"]

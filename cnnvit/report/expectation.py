@@ -26,9 +26,9 @@ BETTER = {
 
 
 def is_ready(runs: StudyRuns, arch: str) -> bool:
-    """Whether it is right at least as often as always naming the largest class would be."""
-    labels = runs.labels["test", "clean"]
-    return bool(runs.scores(arch).mean() >= np.bincount(labels).max() / len(labels) - 1e-12)
+    """Whether it is right more often than always naming the largest class would be."""
+    labels, correct = runs.labels["test", "clean"], runs.scores(arch)
+    return bool(correct.all() or correct.mean() > np.bincount(labels).max() / len(labels) + 1e-12)
 
 
 def not_ready(runs: StudyRuns, arch: str) -> Iterator[str]:
@@ -86,16 +86,16 @@ def _percent_interval(low: float, high: float) -> str:
 
 
 def _without_relatives(runs: StudyRuns, correct: metrics.Array) -> Iterator[str]:
-    related = list(runs.data.test_with_relative)
+    others, units = np.flatnonzero(runs.unrelated()), runs.units()
+    related = len(correct) - len(others)
     if not related:
         return
-    others, units = np.delete(np.arange(len(correct)), related), runs.units()
     if not len(others):
         yield "Every test image has a related photo in training, so expect less on new subjects."
         return
     interval = share_interval(correct[others], None if units is None else units[others])
     yield (
-        f"A related photo is in training for {len(related):,} of the test images. On the other "
+        f"A related photo is in training for {related:,} of the test images. On the other "
         f"{len(others):,}, it gets {correct[others].mean():.1%} {_percent_interval(*interval)}."
     )
 
@@ -113,7 +113,7 @@ def cautions(runs: StudyRuns) -> Iterator[str]:
     if len(untested):
         more = [f"{len(untested) - 5} more"] if len(untested) > 5 else []
         shown = listing([*untested[:5], *more])
-        yield f"No test image is of {shown}, so no score here says how well that is recognised."
+        yield f"These classes have no test image, so no score here covers them: {shown}."
     for run in runs.all_records:
         is_borrowed = run.job.spec.weights or run.job.spec.model.startswith(LIBRARIES)
         if is_borrowed and not all(attempt.code.split for attempt in run.attempts):

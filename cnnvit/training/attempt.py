@@ -220,7 +220,7 @@ def _complete(job: Job, run: RunFolder, state: State, dataset: Dataset, steps: i
         broken=job.dataset.broken,
         reading=READING,
         depth=job.dataset.depth,
-        test_with_relative=dataset.test_with_relative,
+        with_relative={name: tuple(dataset.with_relative(name)) for name in groups},
         families={name: tuple(each.tolist()) for name, each in groups.items() if each is not None},
     )
     attempts = run.attempts()

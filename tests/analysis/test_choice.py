@@ -288,7 +288,7 @@ def test_the_select_notebook_reaches_the_librarys_choice_and_its_flips_are_real(
 
 
 def test_test_images_without_a_relative_in_training_get_their_own_score(real):
-    runs = with_data(staged(real, {"net": (1, wrong(40))}), test_with_relative=range(200, 400))
+    runs = with_data(staged(real, {"net": (1, wrong(40))}), with_relative={"test": range(200, 400)})
     assert "gets 90.0% of the 400" in answer_of(runs)[1]
     assert "On the other 200, it gets 80.0%" in answer_of(runs)[1]
     assert "without a relative in training | 80.00%" in " ".join(card_of(runs, "net").split())
@@ -299,7 +299,7 @@ def test_the_answer_and_the_card_repeat_every_doubt_and_name_untested_classes(re
     runs = with_dataset(staged(real, UNEQUAL), doubts=doubts, class_names=("a", "b", "lonely"))
     for doubt in doubts:
         assert doubt in answer_of(runs)[1] and markdown_text(doubt) in card_of(runs, "big")
-    assert "No test image is of lonely" in answer_of(runs)[1]
+    assert "no score here covers them: lonely" in answer_of(runs)[1]
     assert "<b>" not in card_of(runs, "big") + Report([runs]).answer._repr_html_()
 
 
@@ -325,3 +325,13 @@ def test_without_timings_latency_is_left_out_and_the_report_says_so(real):
     report = Report([replace(weighted(real), timings=[])])
     assert "Latency is left out of the score" in str(report.answer)
     assert "No latency is reported" in said("aggregate", report)
+
+
+@pytest.mark.parametrize(("remembered", "told"), [(300, "On 100 other test"), (400, "not count")])
+def test_remembering_relatives_is_not_beating_chance(real, remembered, told):
+    guesses = np.random.default_rng(0).permutation(EVEN)
+    runs = staged(real, {"net": (1, np.where(np.arange(400) < remembered, EVEN, guesses))})
+    assert answer_of(runs)[0] == "net"
+    leaked = dict.fromkeys(["validation", "test"], range(remembered))
+    choice, answer = answer_of(with_data(runs, with_relative=leaked))
+    assert choice is None and told in answer

@@ -154,7 +154,7 @@ def test_leaks_across_the_users_splits_are_named(tmp_path):
     expected = (("test/0/turned.png", "train/0/0.png"), ("train/1/1.png", "val/1/mirror.png"))
     assert resolve(path).leaks == tuple(map(tuple, audit(path)["leaks"])) == expected
     data = sides(path)[1]
-    assert data["test"][list(data.test_with_relative)].paths == ["test/0/turned.png"]
+    assert data["test"][data.with_relative()].paths == ["test/0/turned.png"]
 
 
 @pytest.mark.parametrize("shares", [[0.1], [0.2, 0.1]])

@@ -121,6 +121,7 @@ def test_from_a_folder_to_an_export_first_quickly_and_then_in_full(tmp_path, cap
     assert f"trained on {tmp_path / 'photos'}" in told
     card = (tmp_path / "model/README.md").read_text("utf-8")
     assert "Choose CNN (frozen)" in told and "Choose CNN (frozen)" in card
+    assert "quick run" in told
     assert main(["export", *where, "--out", str(tmp_path / "no"), "--arch", "large"]) == 1
     assert "over max_params" in capsys.readouterr().err
     assert "(MIT)" not in (tmp_path / "model/README.md").read_text("utf-8")  # it has no checkpoint

@@ -127,13 +127,23 @@ def test_any_spelling_of_a_path_finds_its_runs(project, capsys):
 
 def test_a_renamed_class_is_noticed_and_keeps_its_runs(project, capsys):
     (project / "north/photos/red").rename(project / "north/photos/scarlet")
-    assert exported_classes(project / "before") == ["blue", "red"]
+    assert exported_classes(project / "before") == ["blue", "scarlet"]
     assert "have changed since mine ran on them" in capsys.readouterr().out
     run = cnnvit.plan_run("mine.yaml", "cnn", 1)
     assert run.record.is_complete
     run.train()
-    assert exported_classes(project / "model") == ["blue", "scarlet"]
+    assert exported_classes(project / "after") == ["blue", "scarlet"]
     assert "have changed" not in capsys.readouterr().out
+
+
+def test_an_export_follows_swapped_folders_and_outlasts_other_changes(project):
+    photos = project / "north/photos"
+    (photos / "red/0.png").unlink()
+    (photos / "red/1.png").rename(photos / "blue/was-red.png")
+    assert exported_classes(project / "edited") == ["blue", "red"]
+    for old, new in (("red", "spare"), ("blue", "red"), ("spare", "blue")):
+        (photos / old).rename(photos / new)
+    assert exported_classes(project / "swapped") == ["red", "blue"]
 
 
 @pytest.mark.parametrize("name", ["paper", "demo", "tuned", "budgets", "lightweight", "photos"])
