@@ -10,6 +10,7 @@ from report_inputs import run_notebook, text
 import cnnvit
 from cnnvit.analysis.collect import collect
 from cnnvit.errors import Refusal
+from cnnvit.report.display import Table
 from cnnvit.report.report import Report
 
 STUDY, REFUSAL = "paper", "The essay says that"
@@ -58,7 +59,8 @@ def test_its_figures_are_those_of_the_csv_files(paper):
     _, shown = run_notebook("essay", Report([replace(paper, study=study)]))
     told, folder = text(shown), ROOT / "reports" / STUDY
     assert "<b>" in told and "names CNN" in told
-    differing = shown[-1].frame["Figure"].str.split(r"[:,]").str[0]
+    tables = [each for each in shown if isinstance(each, Table)]
+    differing = tables[-1].frame["Figure"].str.split(r"[:,]").str[0]
     assert {"ECE", "ViT's latency", "Score"} <= set(differing)
     results = pd.read_csv(folder / "results.csv").query("split == 'test'")
     mean = results.groupby(["arch", "variant", "condition", "metric"])["value"].mean()
