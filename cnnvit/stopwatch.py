@@ -8,6 +8,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 Model = Callable[[Any], Any]  # (batch, 3, size, size) float32, normalised -> logits
 TURNS = 5  # so that a slow moment on the machine falls on every model alike
 SLOWED = 1.3  # times the gauge's best reading
@@ -45,8 +47,6 @@ def take_turns(
     A turn during which the machine was slow is taken again. The gauge alone decides that, never
     the model's own times, so a model that is erratic in itself stays so.
     """
-    import numpy as np
-
     batch = np.random.default_rng(0).standard_normal((BATCH, 3, size, size), np.float32)
 
     def take(turn: int, index: int) -> _Turn:

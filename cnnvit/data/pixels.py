@@ -1,7 +1,4 @@
-"""An image file -> pixels -> a model's input. Training and every export share this code.
-
-NumPy is imported where it is used, so that `predict` can decode a photo while it loads.
-"""
+"""An image file -> pixels -> a model's input. Training and every export share this code."""
 
 import re
 import struct
@@ -10,14 +7,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, TypeAlias
+from typing import IO, Any
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-Array: TypeAlias = "NDArray[Any]"
+Array = NDArray[Any]
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
@@ -49,8 +45,6 @@ Image.preinit()
 
 def decode(file: IO[bytes] | Path, reading: int = READING, depth: int | None = None) -> Array:
     """(height, width, 3) uint8."""
-    import numpy as np
-
     return np.asarray(picture(file, reading, depth))
 
 
@@ -110,8 +104,6 @@ def _orientation(exif: bytes) -> int | None:
 
 def _flattened(image: Image.Image) -> Image.Image:
     """On white, as on a page; or on black, if next to nothing of it would show on white."""
-    import numpy as np
-
     white, black = (Image.new("RGB", image.size, ground) for ground in ("white", "black"))
     for ground in (white, black):
         ground.paste(image, mask=image)
@@ -164,8 +156,6 @@ def _sample_type(image: Image.Image) -> tuple[int, bool]:
 
 
 def _grey_values(image: Image.Image) -> Array:
-    import numpy as np
-
     values = np.nan_to_num(np.array(image), posinf=0, neginf=0)
     if image.mode == "I" and _sample_type(image) == (32, False):
         return values.view(np.uint32)  # Pillow gives it a sign
@@ -174,8 +164,6 @@ def _grey_values(image: Image.Image) -> Array:
 
 def _whole_range(image: Image.Image, values: Array, may_be_widened: bool) -> tuple[int, int]:
     """The lowest and highest value, or a wider range where the image shows that it has one."""
-    import numpy as np
-
     levels = np.unique(values).astype(np.int64)
     lowest, highest = int(levels[0]), int(levels[-1])
     step = int(np.gcd.reduce(levels))
@@ -188,8 +176,6 @@ def _whole_range(image: Image.Image, values: Array, may_be_widened: bool) -> tup
 
 def _eight_bits(image: Image.Image, data: bytes, reading: int, depth: int | None) -> Image.Image:
     """Scales by the depth, never by the image's own range, so that dark images stay dark."""
-    import numpy as np
-
     if image.mode[0] == "I" and reading == 1:
         return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     values = _grey_values(image)
@@ -209,21 +195,16 @@ def _eight_bits(image: Image.Image, data: bytes, reading: int, depth: int | None
     return scaled
 
 
-def resize(pixels: "Array | Image.Image", size: int) -> Array:
+def resize(pixels: Array | Image.Image, size: int) -> Array:
     """Bicubic, straight to size x size."""
     if not isinstance(pixels, Image.Image) and pixels.shape[:2] == (size, size):
         return pixels
     image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
-    image = image.resize((size, size), Image.Resampling.BICUBIC)
-    import numpy as np
-
-    return np.asarray(image)
+    return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC))
 
 
 def normalised(images: Array, mean: Sequence[float], std: Sequence[float]) -> Array:
     """(batch, size, size, 3) uint8 -> a model's input."""
-    import numpy as np
-
     pixels = (images.astype("f") / 255 - np.array(mean, "f")) / np.array(std, "f")
     return np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
 

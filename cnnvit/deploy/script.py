@@ -6,7 +6,6 @@ HEIC photos also need pillow-heif, whose wheels are under the GPL.
 
 # This file is an export's predict.py. There, each of cnnvit's modules that it imports is written
 # out in full, so an export needs no cnnvit and cannot drift from how it was trained and timed.
-# Other imports wait until they are needed, since they take longer than labelling one photo.
 
 import hashlib
 import json
@@ -23,6 +22,8 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from cnnvit.data.pixels import SUFFIXES, UNREADABLE, is_litter, normalised, picture, resize
 from cnnvit.stopwatch import TURNS, Model, own_peak_mib, take_turns
@@ -84,8 +85,6 @@ def _pixels(path: Path, steps: dict[str, Any]) -> Any:
 
 def _classify(model: Model, about: dict[str, Any], pixels: Any) -> tuple[str, float]:
     """One image at a time: under dynamic int8, an image's logits depend on its batch."""
-    import numpy as np
-
     steps = about["preprocessing"]
     (logits,) = model(normalised(pixels[None], steps["mean"], steps["std"])).astype(float)
     best = logits.argmax()
@@ -96,16 +95,15 @@ def _classify(model: Model, about: dict[str, Any], pixels: Any) -> tuple[str, fl
 
 def predict(folder: Path, paths: Sequence[Path], as_json: bool) -> int:
     """Prints the labels, and returns the exit status: 1 if a file could not be read."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin
-    sys.setswitchinterval(1e-4)  # a decoder asks for the interpreter after every 64 KiB
     about = read_export(folder)
     steps = about["preprocessing"]
 
-    # The first images are decoded while ONNX Runtime loads, and later ones a few ahead.
+    model = open_model(folder / MODEL, spin=False)
+
+    # Images are decoded a few ahead of the model.
     readers = ThreadPoolExecutor(READERS)
     readings = ((path, readers.submit(_pixels, path, steps)) for path in _images(paths))
     ahead = deque(islice(readings, 4 * READERS))
-    model = open_model(folder / MODEL, spin=False)
 
     width = max(map(len, ["label", *about["classes"]]))
     if not as_json:
@@ -148,7 +146,6 @@ def _machine_name() -> str:
 
 
 def time_exports(folder: Path, name: str | None) -> dict[str, Any]:
-    import numpy as np
     import onnxruntime
 
     folders = sorted(file.parent for file in folder.glob(f"*/{ABOUT}")) or [folder]
@@ -186,8 +183,6 @@ def main() -> int:
     options = parser.parse_intermixed_args()
     folder = Path(__file__).resolve().parent
     if options.memory:
-        import numpy as np
-
         file, size, threads = options.memory
         model = open_model(Path(file), int(threads))
         model(np.zeros((1, 3, int(size), int(size)), np.float32))
