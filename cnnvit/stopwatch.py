@@ -40,17 +40,18 @@ class _Turn(NamedTuple):
 
 
 def take_turns(
-    openers: Sequence[Callable[[], Model]], size: int, warmups: int, repeats: int
+    openers: Sequence[Callable[[], Model]], sizes: Sequence[int], warmups: int, repeats: int
 ) -> list[dict[str, Any]]:
     """Each model's batch-1 times and its throughput. Only one is open at a time.
 
     A turn during which the machine was slow is taken again. The gauge alone decides that, never
     the model's own times, so a model that is erratic in itself stays so.
     """
-    batch = np.random.default_rng(0).standard_normal((BATCH, 3, size, size), np.float32)
 
     def take(turn: int, index: int) -> _Turn:
         count = len(range(turn, repeats, TURNS))  # this turn's share of the repeats
+        shape = (BATCH, 3, sizes[index], sizes[index])
+        batch = np.random.default_rng(0).standard_normal(shape, np.float32)
         model = openers[index]()
         gauges = [_gauge()]
         single_ms = _milliseconds(model, batch[:1], warmups, count)

@@ -38,7 +38,7 @@ def complete_study(study, store):
 
     runs = [(job, train(job, store)) for job in store.jobs(study)]
     list(evaluate(runs, all_stages(study), cpu()))
-    list(export_runs([(job, run) for job, run in runs if run.awaits_export(study)]))
+    list(export_runs([(job, run) for job, run in runs if run.awaits_export(job)]))
     time_runs(runs, cpu())
     return store
 

@@ -18,6 +18,7 @@ from cnnvit.analysis.intervals import Sample
 from cnnvit.analysis.runs import StudyRuns
 from cnnvit.analysis.selection import COLUMN, broken_limits, utilities
 from cnnvit.records.timings import noise
+from cnnvit.study.schema import SMALL_MIB
 
 # Few images or seeds cannot separate anything, so a tie alone must not give accuracy away.
 MOST_GIVEN_UP = 0.05
@@ -58,6 +59,18 @@ class Choice:
         return self.outcome.arch
 
     @property
+    def small(self) -> str | None:
+        """After a screen, the most accurate eligible model with a small file, unless the chosen
+        one has such a file itself."""
+        if not (self.arch and self.runs.study.candidates and "file_mib" in self.criteria):
+            return None
+        eligible = self.criteria.drop(index=list(self.excluded))
+        small = eligible[eligible["file_mib"] <= SMALL_MIB]
+        if small.empty or self.arch in small.index:
+            return None
+        return str(small["balanced"].idxmax())
+
+    @property
     def weights(self) -> dict[str, float]:
         return {name: getattr(self.runs.study.selection.weights, name) for name in self.utilities}
 
@@ -70,7 +83,7 @@ class Choice:
 def choose(runs: StudyRuns) -> Choice:
     """Applies the study's limits, and then ranks by its weights or else by balanced accuracy."""
     rule = runs.study.selection
-    unavailable = runs.unavailable(rule.runtime)
+    unavailable = runs.unavailable()
     criteria = criteria_by_run(runs).groupby(level=0, sort=False).mean()
     criteria["above_chance"] = [is_above_chance(runs, a, runs.variant(a)) for a in runs.archs]
     criteria["available"] = [arch not in unavailable for arch in runs.archs]
@@ -113,6 +126,8 @@ def _all_differences(
     measures = ["clean", "balanced", "noise", "corruption", ece, "nll", "brier"]
     if not runs.majority_share:
         measures.remove("balanced")
+    if not runs.has_noise:
+        measures.remove("noise")
     if not runs.corruptions():
         measures.remove("corruption")
     samples = {name: {arch: sample(runs, name, arch) for arch in runs.archs} for name in measures}

@@ -86,7 +86,7 @@ def _read(job: Job, store: Store, labels: Labels) -> ScoredRun:
             f"{run.folder} lacks eval/{lacking[0]}.json{more}. `cnnvit run` evaluates it."
         )
     exports: dict[str, ExportRecord] = {}
-    for runtime in job.study.evaluation.exports:  # a record without them still reports
+    for runtime in job.study.exports_of(job.arch):  # a record without them still reports
         export = run.export(runtime)
         if export:
             exports[runtime] = export
@@ -105,9 +105,8 @@ def _read(job: Job, store: Store, labels: Labels) -> ScoredRun:
             if "rank" in columns:
                 columns["correct"] = columns["rank"] == 1
             scores[key] = columns
-    return ScoredRun(
-        job, completion, run.history(), dict(sorted(scores.items())), temperatures, exports
-    )
+    scores = dict(sorted(scores.items()))
+    return ScoredRun(job, completion, run.history(), scores, temperatures, exports, run.folds())
 
 
 def _absence(job: Job, run: RunFolder, store: Store) -> str:

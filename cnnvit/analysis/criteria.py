@@ -19,7 +19,7 @@ from cnnvit.analysis.intervals import (
     seed_sample,
 )
 from cnnvit.analysis.results import TIMING_COLUMNS, timing_figures
-from cnnvit.analysis.runs import StudyRuns, cached
+from cnnvit.analysis.runs import ScoredRun, StudyRuns, cached
 from cnnvit.analysis.selection import COLUMN
 from cnnvit.metrics import Array
 from cnnvit.study.stages import scaled_variant
@@ -46,9 +46,24 @@ def criteria_by_run(runs: StudyRuns) -> pd.DataFrame:
                 row |= timing_figures(runs.timed[arch][place])
             elif runs.timed:
                 row |= dict.fromkeys(TIMING_COLUMNS, np.nan)
+            else:
+                row |= _screened_figures(runs, record)
             rows.append(row)
     archs = pd.Index([record.job.arch for record in runs.all_records], name="arch")
     return pd.DataFrame(rows, archs, dtype=float).rename(columns={"p50_ms": "latency_ms"}).round(12)
+
+
+def _screened_figures(runs: StudyRuns, record: ScoredRun) -> dict[str, float]:
+    """The speed and the size of the file that would ship, where no run was timed."""
+    arch = record.job.arch
+    candidate = runs.study.candidate_of(arch)
+    if not candidate:
+        return {}
+    if runs.variant(arch) != "int8":
+        return {"p50_ms": candidate.latency_ms, "file_mib": candidate.file_mib}
+    export = record.exports["int8"]
+    (kept,) = (trial for trial in export.trials if trial.method == export.method)
+    return {"p50_ms": kept.latency_ms, "file_mib": export.file_bytes / 2**20}
 
 
 @cached
@@ -114,10 +129,10 @@ def score_sample(
     total = np.zeros_like(resampled["ece"])
     for criterion, weight in weights.items():
         deviation: Array | float = 0.0  # all seeds have the same size
-        if criterion == "latency":
+        if criterion == "latency" and runs.timed:
             latency = runs.latency_ms(arch)[:, None]
             deviation = -utilities[criterion] * (latency / latency.mean() - 1)
-        elif criterion != "params":
+        elif criterion not in ("latency", "params"):
             values = resampled[COLUMN[criterion]]
             sign = -1 if criterion == "calibration" else 1
             deviation = sign * (values - values[:, 0].mean())
@@ -129,7 +144,7 @@ def score_sample(
 def _resampled_criteria(runs: StudyRuns, arch: str) -> dict[str, Array]:
     """Those that depend on the images, each (seeds, 1 + resamples), on the same resamples."""
     split, variant = runs.study.selection.split, runs.variant(arch)
-    conditions = ["clean", "noise"]
+    conditions = ["clean", "noise"] if runs.has_noise else ["clean"]
     if runs.is_corrupted(arch, split, variant):
         conditions.append("corruption")
     found = {name: _resampled_top1(runs, arch, split, variant, name) for name in conditions}

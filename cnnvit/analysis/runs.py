@@ -10,7 +10,7 @@ import pandas as pd
 
 from cnnvit.metrics import Array, balancing, majority_share, spread
 from cnnvit.records.formats import Attempt, Completion, DataRecord, ExportRecord
-from cnnvit.records.run import Key
+from cnnvit.records.run import Folds, Key
 from cnnvit.records.store import Store
 from cnnvit.records.timings import Occasion, setting
 from cnnvit.study.datasets import DataName, is_other_data
@@ -40,6 +40,7 @@ class ScoredRun(TrainedRun):
     scores: dict[Key, dict[str, Array]]  # per-image columns; always `correct`
     temperatures: dict[str, float]  # by variant
     exports: dict[str, ExportRecord]  # by runtime
+    folds: Folds | None = None  # of a frozen model
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,10 @@ class StudyRuns:
     def majority_share(self) -> float | None:
         """The test top-1 of always naming the largest class; None where the classes are even."""
         return majority_share(self.labels["test", "clean"])
+
+    @property
+    def has_noise(self) -> bool:
+        return ("test", "noise") in self.labels
 
     def label(self, arch: object) -> str:
         return self.study.labels[str(arch)]
@@ -165,11 +170,15 @@ class StudyRuns:
         total = sum(self.scores(arch, "correct", c, split, variant).astype(int) for c in conditions)
         return np.asarray(total) / len(conditions)
 
-    def unavailable(self, runtime: str) -> dict[str, str]:
-        """The models that cannot be had in this runtime, for one seed or more, and why."""
+    def unavailable(self, asked: str | None = None) -> dict[str, str]:
+        """The models that cannot be had in this runtime, or else in their own, and why."""
         reasons, rule = {}, self.study.selection
-        for record in reversed(self.all_records if runtime in EXPORTS else []):
-            arch, export = record.job.arch, record.exports.get(runtime)
+        for record in reversed(self.all_records):
+            arch = record.job.arch
+            runtime = asked or self.study.runtime_of(arch)
+            if runtime not in EXPORTS:
+                continue
+            export = record.exports.get(runtime)
             if export is None:
                 reasons[arch] = "it has not been exported"
             elif export.failure:
@@ -181,8 +190,8 @@ class StudyRuns:
         return reasons
 
     def variant(self, arch: str) -> str:
-        """Whose scores count for the choice: an exported file's, if the rule names its runtime."""
-        runtime = self.study.selection.runtime
+        """Whose scores count for the choice: an exported file's, if it is judged in one."""
+        runtime = self.study.runtime_of(arch)
         return runtime if runtime in EXPORTS and arch not in self.unavailable(runtime) else "base"
 
     @cached_property

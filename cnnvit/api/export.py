@@ -14,8 +14,8 @@ from shlex import quote
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.runs import ScoredRun, StudyRuns
 from cnnvit.api.reuse import adopt
-from cnnvit.api.studies import fetch_images
 from cnnvit.data.changes import todays_class_names
+from cnnvit.data.dataset import fetch_images
 from cnnvit.data.pixels import READING
 from cnnvit.deploy import script
 from cnnvit.errors import Refusal, counted, nearest, writing
@@ -60,7 +60,7 @@ def export_one(
     arch = arch or chosen
     if not arch:
         raise Refusal("\n".join([*verdict, "To export one all the same, name it with --arch."]))
-    runtime = "int8" if int8 or study.selection.runtime == "int8" else "onnx"
+    runtime = "int8" if int8 or study.runtime_of(arch) == "int8" else "onnx"
     job = _best_seed(runs, arch, seed)
     study = _make_files(study, store, [job], (runtime,))
     (runs,) = _on(collect(study, store), job.dataset.name)

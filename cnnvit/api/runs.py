@@ -132,7 +132,7 @@ class Run:
     def scores(self) -> pd.DataFrame:
         """The kept weights on clean and noisy images. Empty for a trial, which meets neither."""
         rows = {}
-        for condition in () if self.job.trial else ("clean", "noise"):
+        for condition in () if self.job.trial else (s.kind for s in core_stages(self.job.study)):
             for split in SPLITS:
                 columns = {k: v.to_numpy() for k, v in self.predictions(split, condition).items()}
                 figures = summarise(columns, columns["label"], self.job.dataset.classes)

@@ -16,8 +16,7 @@ from cnnvit import places
 from cnnvit.api.live import show_progress
 from cnnvit.api.reuse import adopt
 from cnnvit.api.runs import Run
-from cnnvit.data.cache import prepare
-from cnnvit.data.dataset import is_cached, open_dataset, resolve_data
+from cnnvit.data.dataset import fetch_images, is_cached, open_dataset, resolve_data
 from cnnvit.deploy.latency import time_runs
 from cnnvit.errors import Refusal, counted
 from cnnvit.evaluation.evaluate import evaluate
@@ -28,7 +27,7 @@ from cnnvit.records.resolved import known_datasets, open_study, save_resolved, s
 from cnnvit.records.store import Store
 from cnnvit.records.timings import Occasion, comparable_timings, noise, setting
 from cnnvit.study.arguments import checked
-from cnnvit.study.datasets import BUILT_IN, NAMES, DataName
+from cnnvit.study.datasets import BUILT_IN
 from cnnvit.study.finalists import of_finalists
 from cnnvit.study.identity import Job, plan_job
 from cnnvit.study.load import load_study
@@ -155,19 +154,6 @@ def _writable(store: Store, runs: Runs) -> Runs:
     return [(job, store.writable(job)) for job, _ in runs]
 
 
-def fetch_images(dataset: DataName, study: Study) -> None:
-    """Fills the cache again from where the images were."""
-    if is_cached(dataset.digest, study.recipe):
-        return
-    if dataset.path or dataset.name in NAMES:
-        prepare(source_of(dataset), study.recipe.image_size, study)
-    if not is_cached(dataset.digest, study.recipe):
-        raise Refusal(
-            f"The images that {study.name} ran on are not in the cache, and not at "
-            f"{source_of(dataset)}. `cnnvit run` it with their --data."
-        )
-
-
 @checked
 def evaluate_study(
     study: Study | str | Path, *, device: str = "auto", runs: str | Path | None = None
@@ -200,18 +186,18 @@ def export_study(study: Study | str | Path, *, runs: str | Path | None = None) -
     from cnnvit.deploy.exports import export_runs  # ONNX takes seconds to import
 
     study, store = open_study(study, runs)
-    if not study.evaluation.exports:
+    if not any(map(study.exports_of, study.models)):
         print(f"{study.name} asks for no files: see evaluation.exports.")
     choose_machine("cpu")  # it sets the threads
     finished = _finished(study, store)
-    waiting = _writable(store, [(job, run) for job, run in finished if run.awaits_export(study)])
+    waiting = _writable(store, [(job, run) for job, run in finished if run.awaits_export(job)])
     for job, run in waiting:
-        if not all(run.is_scored(study, runtime) for runtime in study.evaluation.exports):
+        if not all(run.is_scored(study, runtime) for runtime in study.exports_of(job.arch)):
             fetch_images(job.dataset, study)
     show_progress(export_runs(waiting))
     rows: list[tuple[object, ...]] = []
     for job, _ in finished:
-        for export in filter(None, map(store.find(job).export, study.evaluation.exports)):
+        for export in filter(None, map(store.find(job).export, study.exports_of(job.arch))):
             rows += [
                 (job.title, t.method, 100 * t.lost, t.latency_ms, t.method == export.method)
                 for t in export.trials

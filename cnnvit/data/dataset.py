@@ -33,7 +33,7 @@ from cnnvit.metrics import Array
 from cnnvit.study.arguments import checked
 from cnnvit.study.datasets import BUILT_IN, NAMES, DataName
 from cnnvit.study.recipe import Recipe
-from cnnvit.study.schema import Reading
+from cnnvit.study.schema import Reading, Study
 from cnnvit.study.values import Text
 
 TEST_FRACTION = 0.2  # of a data set that brings no splits
@@ -162,6 +162,19 @@ def load_data(
 
 def is_cached(digest: str, recipe: Recipe) -> bool:
     return cached_folder(digest, recipe.image_size).is_dir()
+
+
+def fetch_images(data: DataName, study: Study) -> None:
+    """Fills the cache from where the images were, at each size that the study's models take."""
+    source = data.path or data.name
+    for size in {study.recipe.image_size, *map(study.size_of, study.models)}:
+        if not cached_folder(data.digest, size).is_dir() and (data.path or data.name in NAMES):
+            prepare(source, size, study)
+        if not cached_folder(data.digest, size).is_dir():
+            raise Refusal(
+                f"The images that {study.name} ran on are not in the cache, and not at "
+                f"{source}. `cnnvit run` it with their --data."
+            )
 
 
 def resolve_data(

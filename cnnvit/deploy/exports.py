@@ -25,6 +25,7 @@ from cnnvit.records.run import EXPORT_LOCK, LOCK, WEIGHTS, RunFolder
 from cnnvit.study.datasets import DataName
 from cnnvit.study.identity import Job
 from cnnvit.study.recipe import Recipe
+from cnnvit.study.schema import EXPORTS
 from cnnvit.study.stages import Stage, export_stages
 from cnnvit.training.device import Machine
 
@@ -63,7 +64,7 @@ def export_runs(runs: list[tuple[Job, RunFolder]]) -> Iterator[str]:
         with locked(run / EXPORT_LOCK, f"Another process is exporting {job.title}."):
             if run.lacks_file("onnx"):
                 _make_fp32(job, run, dataset, traces)
-            if dataset and "int8" in job.study.evaluation.exports and run.lacks_file("int8"):
+            if dataset and "int8" in job.study.exports_of(job.arch) and run.lacks_file("int8"):
                 _make_int8(job, run, dataset)
         if dataset:
             with_images[job.dataset].append((job, run))
@@ -81,8 +82,11 @@ def _own_dataset(job: Job, run: RunFolder) -> Dataset | None:
 
 def _score_files(runs: list[tuple[Job, RunFolder]]) -> Iterator[str]:
     first_job, _ = runs[0]
-    for runtime in first_job.study.evaluation.exports:
-        with_file = [(job, run) for job, run in runs if run.has_file(runtime)]
+    for runtime in EXPORTS:
+        asked = [(job, run) for job, run in runs if runtime in job.study.exports_of(job.arch)]
+        with_file = [(job, run) for job, run in asked if run.has_file(runtime)]
+        if not with_file:
+            continue
         stages = export_stages(first_job.study, runtime)
         finished = evaluate(with_file, stages, CPU, partial(_load, runtime))
         for done, _ in enumerate(finished, 1):
@@ -180,7 +184,8 @@ def _measure(
         cache(partial(script.open_model, content, threads, spin=False))
         for content in files.values()
     ]
-    timings = stopwatch.take_turns(openers, validation.size, warmups=3, repeats=25)
+    sizes = [validation.size] * len(openers)
+    timings = stopwatch.take_turns(openers, sizes, warmups=3, repeats=25)
 
     measured = []
     for (method, content), timing in zip(files.items(), timings, strict=True):

@@ -60,9 +60,11 @@ def _memories_mib(entrants: list[Entrant], machine: Machine) -> list[float | Non
     def measure(entrant: Entrant) -> float | None:
         if not entrant.run.export(entrant.runtime):
             return eager.memory_mib(entrant.job, machine)
-        study = entrant.job.study
+        job = entrant.job
         file = entrant.run.export_file(entrant.runtime)
-        return script.memory_mib(file, study.recipe.image_size, study.evaluation.timing.threads)
+        return script.memory_mib(
+            file, job.spec.recipe.image_size, job.study.evaluation.timing.threads
+        )
 
     # The seed makes no difference, so one entrant of each kind is measured.
     kinds = [(e.runtime, e.job.with_seed(0).spec.id, e.method) for e in entrants]
@@ -84,9 +86,9 @@ def time_runs(runs: list[tuple[Job, RunFolder]], machine: Machine) -> None:
         machine = Machine(machine.device, "fp32")
     first_job, _ = runs[0]
     settings = first_job.study.evaluation.timing
-    size = first_job.study.recipe.image_size
     entrants = list(_entrants(runs, machine))
     openers = [entrant.open for entrant in entrants]
+    sizes = [entrant.job.spec.recipe.image_size for entrant in entrants]
 
     measured = provenance.now()
     started = time.perf_counter()
@@ -94,7 +96,7 @@ def time_runs(runs: list[tuple[Job, RunFolder]], machine: Machine) -> None:
     threads_before = torch.get_num_threads()
     torch.set_num_threads(settings.threads)
     try:
-        timings = stopwatch.take_turns(openers, size, settings.warmups, settings.repeats)
+        timings = stopwatch.take_turns(openers, sizes, settings.warmups, settings.repeats)
     finally:
         torch.set_num_threads(threads_before)
     busy_cores = max(0, _others_cpu_seconds() - others_before) / (time.perf_counter() - started)

@@ -151,13 +151,13 @@ def time_exports(folder: Path, name: str | None) -> dict[str, Any]:
     folders = sorted(file.parent for file in folder.glob(f"*/{ABOUT}")) or [folder]
     abouts = [read_export(each) for each in folders]
     files = [each / MODEL for each in folders]
-    size = abouts[0]["preprocessing"]["image_size"]
+    sizes = [about["preprocessing"]["image_size"] for about in abouts]
     settings = abouts[0]["timing"]
     threads = settings["threads"]
     print(f"Timing each model in {TURNS} turns. Keep this machine idle.", flush=True)
     openers = [partial(open_model, file, threads) for file in files]
-    timings = take_turns(openers, size, settings["warmups"], settings["repeats"])
-    for about, file, timing in zip(abouts, files, timings, strict=True):
+    timings = take_turns(openers, sizes, settings["warmups"], settings["repeats"])
+    for about, file, size, timing in zip(abouts, files, sizes, timings, strict=True):
         timing |= {key: about[key] for key in ("run", "runtime", "sha256")}
         timing["memory_mib"] = memory_mib(file, size, threads)
         print(f"{np.median(timing['samples_ms']):10.3f} ms  {file.parent.name}")

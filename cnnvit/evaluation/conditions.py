@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from cnnvit.data.corruptions import add_noise, corrupt, noise_field
 from cnnvit.data.dataset import Dataset, Split
 from cnnvit.data.official import check_official, read_official
@@ -22,12 +24,13 @@ class Chunk:
     condition: str
     images: Array
     labels: Array
+    places: Array | None = None  # in the split
 
 
 def chunks(stage: Stage, dataset: Dataset, study: Study) -> Iterator[Chunk]:
     """Within a split and condition, images come in stored order."""
-    size = study.recipe.image_size
     if stage.kind == "official":
+        size = dataset["test"].size
         folder = Path(str(study.evaluation.official_corruptions))
         labels = check_official(folder, dataset.splits["test"].labels)
         for severity in SEVERITIES:
@@ -40,8 +43,9 @@ def chunks(stage: Stage, dataset: Dataset, study: Study) -> Iterator[Chunk]:
         if stage.kind != "adaptation":  # there, `images` counts training images
             split = split[spread(len(split), stage.images)]
         for part in pieces(split):
+            places = np.searchsorted(dataset[name].rows, part.rows)
             for condition, images in _conditions(stage, part.images):
-                yield Chunk(name, condition, images, part.labels)
+                yield Chunk(name, condition, images, part.labels, places)
 
 
 def pieces(split: Split) -> Iterator[Split]:

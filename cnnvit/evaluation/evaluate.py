@@ -31,13 +31,18 @@ def evaluate(
 ) -> Iterator[Stage]:
     """For runs of one study on one data set. Yields each stage when all the runs have it."""
     scorers: dict[RunFolder, Scorer] = {}
+    datasets: dict[int, Dataset] = {}  # by image size
     for stage in stages:
         lacking = {run: job for job, run in runs if not run.has_stage(stage)}
-        for run in lacking.keys() - scorers.keys():
-            scorers[run] = open_scorer(lacking[run], run, machine, load)
-            dataset = open_own_split(lacking[run], run)  # the same for all of them
-        if lacking:
-            _evaluate_stage(stage, {run: scorers[run] for run in lacking}, dataset)
+        by_size: dict[int, dict[RunFolder, Scorer]] = defaultdict(dict)
+        for run, job in lacking.items():
+            size = job.spec.recipe.image_size
+            if run not in scorers:
+                scorers[run] = open_scorer(job, run, machine, load)
+                datasets[size] = open_own_split(job, run)
+            by_size[size][run] = scorers[run]
+        for size, own in by_size.items():
+            _evaluate_stage(stage, own, datasets[size])
         yield stage
 
 
@@ -76,6 +81,7 @@ def _evaluate_stage(stage: Stage, scorers: dict[RunFolder, Scorer], dataset: Dat
                 logits = scorer.logits(chunk.images)
                 if not np.isfinite(logits).all():
                     raise Refusal(f"{scorer.job.title} gives NaN on {chunk.condition} images.")
+                logits = scorer.held_out(logits, chunk.split, chunk.places)
                 kept = logits if stage.kind in IN_FULL else logits.argmax(axis=1)
                 outputs[run][variant, chunk.split, chunk.condition].append((kept, chunk.labels))
 

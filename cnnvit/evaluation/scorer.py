@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from safetensors.torch import load
 from torch import Tensor, nn
@@ -86,6 +87,15 @@ class Scorer:
     model: nn.Module
     machine: Machine
     statistics: dict[nn.Module, dict[str, Tensor]] | None = None  # in place of BatchNorm's own
+    # Of a model whose head has learnt from the validation images: what takes each one's logits to
+    # those of a head that has not.
+    offsets: Array | None = None
+
+    def held_out(self, logits: Array, split: str, places: Array | None) -> Array:
+        """The logits of these images of a split, as if the model had never seen them."""
+        if split != "validation" or self.offsets is None:
+            return logits
+        return np.asarray(logits + self.offsets[places])
 
     def logits(self, images: Array) -> Array:
         batch_size = self.job.study.evaluation.batch_size
@@ -115,4 +125,6 @@ def open_scorer(job: Job, run: RunFolder, machine: Machine, load: Loader = load_
     exact = Machine(machine.device, "fp32")
     # An exported file has no layout to try.
     size = job.spec.recipe.image_size if load is load_model else None
-    return Scorer(job, run.recipe(), place(load(job, run), exact, size), exact)
+    model = place(load(job, run), exact, size)
+    folds = run.folds()
+    return Scorer(job, run.recipe(), model, exact, offsets=folds.offsets if folds else None)

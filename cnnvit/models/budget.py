@@ -12,7 +12,7 @@ from cnnvit.study.schema import Study
 
 def build_arch(study: Study, arch: str, classes: int, loaded: bool = True) -> nn.Module:
     """Unless `loaded`, a pretrained model is left with random weights, and nothing is fetched."""
-    entry, size = study.models[arch], study.recipe.image_size
+    entry, size = study.models[arch], study.size_of(arch)
     try:
         for key in sorted(entry.args.keys() & {"num_classes", "image_size"}):
             raise Refusal(f"leave {key} out of args: it comes from the data and the recipe.")
@@ -40,8 +40,9 @@ def check_logits(model: nn.Module, size: int, classes: int) -> None:
 
 def costs(study: Study, classes: int) -> pd.DataFrame:
     """Each arch's params and macs, and by what share each exceeds its tier's smallest."""
-    size, rows = study.recipe.image_size, {}
+    rows = {}
     for arch in study.models:
+        size = study.size_of(arch)
         model = build_arch(study, arch, classes, loaded=False)
         try:
             check_logits(model, size, classes)

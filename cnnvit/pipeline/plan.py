@@ -80,9 +80,12 @@ class Plan:
 
     def unscored(self, jobs: list[Job] | None = None) -> int:
         """How many exported files still need the images."""
-        runs = [run for run in map(self.store.find, jobs or self.jobs) if (run / WEIGHTS).exists()]
-        exports = self.study.evaluation.exports
-        return sum(not run.is_scored(self.study, name) for run in runs for name in exports)
+        count = 0
+        for job in jobs or self.jobs:
+            run, exports = self.store.find(job), self.study.exports_of(job.arch)
+            if (run / WEIGHTS).exists():
+                count += sum(not run.is_scored(self.study, name) for name in exports)
+        return count
 
     def awaits_export(self) -> bool:
-        return any(self.store.find(job).awaits_export(self.study) for job in self.jobs)
+        return any(self.store.find(job).awaits_export(job) for job in self.jobs)

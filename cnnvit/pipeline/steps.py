@@ -7,8 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from cnnvit.data.cache import prepare
-from cnnvit.data.dataset import Dataset, open_dataset
+from cnnvit.data.dataset import Dataset, fetch_images, open_dataset
 from cnnvit.data.official import check_official
 from cnnvit.errors import Refusal
 from cnnvit.pipeline.execute import TORCH, Kernel, Kernels, shipped
@@ -44,8 +43,7 @@ def _execute(plan: Plan, name: str, kernels: Kernels) -> Future[None]:
 
 def _open(plan: Plan, dataset: DataName) -> Dataset:
     """Downloads built-in data, if need be."""
-    if not dataset.path:
-        prepare(dataset.name, plan.study.recipe.image_size)
+    fetch_images(dataset, plan.study)
     return open_dataset(dataset, plan.study.recipe)
 
 
@@ -154,7 +152,7 @@ def _start_training(
 def evaluate(plan: Plan, kernels: Kernels) -> None:
     lacking = plan.lacking()
     if lacking:
-        print("Evaluating under noise and corruptions")
+        print("Evaluating")
         watch(_execute(plan, "evaluate", kernels), lambda: (lacking - plan.lacking(), lacking))
     if plan.awaits_export():
         print("Exporting to ONNX")

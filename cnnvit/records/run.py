@@ -4,6 +4,7 @@ import io
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,7 +25,7 @@ from cnnvit.records.formats import (
     StageRecord,
     TimingRecord,
 )
-from cnnvit.study.identity import RunSpec
+from cnnvit.study.identity import Job, RunSpec
 from cnnvit.study.recipe import Recipe
 from cnnvit.study.schema import Study
 from cnnvit.study.stages import Stage, export_stages
@@ -32,6 +33,7 @@ from cnnvit.study.stages import Stage, export_stages
 SPEC, HISTORY, WEIGHTS, COMPLETE = "spec.json", "history.csv", "best.safetensors", "complete.json"
 CHECKPOINT, ATTEMPTS, PROGRESS = "local/checkpoint.pt", "local/attempts.json", "local/progress.json"
 LOCK, EXPORT_LOCK, NOTEBOOK = "local/lock", "local/export.lock", "local/train.ipynb"
+FOLDS, CURVE = "folds.npz", "curve.csv"  # of a frozen model
 KEYS = ["variant", "split", "condition"]
 Key = tuple[str, str, str]  # their values
 # Significant bits of each per-image score. The rest would double a record's size.
@@ -41,6 +43,15 @@ BITS = {"confidence": 16, "nll": 8, "brier": 8}
 def rounded(values: Array, bits: int) -> Array:
     fractions, exponents = np.frexp(values)
     return np.ldexp(np.round(fractions * 2**bits), exponents - bits)
+
+
+class Folds(NamedTuple):
+    """A frozen model's cross-validation, over the training and then the validation images."""
+
+    logits: Array  # (images, classes), each from a head that never saw the image's family
+    labels: Array
+    families: Array
+    offsets: Array  # of the validation images: those logits less the logits of the run's own head
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,18 @@ class RunFolder:
 
     def history(self) -> pd.DataFrame:
         return pd.read_csv(io.BytesIO(self.checked(HISTORY)))
+
+    def folds(self) -> Folds | None:
+        if FOLDS not in self.completion().checksums:
+            return None
+        with np.load(io.BytesIO(self.checked(FOLDS))) as stored:
+            return Folds(*(stored[name] for name in Folds._fields))
+
+    def curve(self) -> pd.DataFrame | None:
+        """How a frozen model's cross-validated accuracy grows with its images."""
+        if CURVE not in self.completion().checksums:
+            return None
+        return pd.read_csv(io.BytesIO(self.checked(CURVE)))
 
     def attempts(self) -> tuple[Attempt, ...]:
         if not (self / ATTEMPTS).exists():
@@ -208,8 +231,8 @@ class RunFolder:
     def is_exported(self, study: Study, runtime: str) -> bool:
         return self.is_scored(study, runtime) and not self.lacks_file(runtime)
 
-    def awaits_export(self, study: Study) -> bool:
-        done = all(self.is_exported(study, runtime) for runtime in study.evaluation.exports)
+    def awaits_export(self, job: Job) -> bool:
+        done = all(self.is_exported(job.study, name) for name in job.study.exports_of(job.arch))
         return not done and (self / WEIGHTS).exists()
 
     def write_timing(self, timing: TimingRecord) -> None:

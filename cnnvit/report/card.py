@@ -53,7 +53,7 @@ def model_card(runs: StudyRuns, run: ScoredRun, runtime: str) -> str:
     if study.note:
         parts.append(f"> {markdown_text(study.note)}")
     parts += ["## The study's verdict", *map(markdown_text, verdict)]
-    parts += ["## Use", USE.format(size=study.recipe.image_size)]
+    parts += ["## Use", USE.format(size=run.job.spec.recipe.image_size)]
     parts += ["## Measured results", *_results(runs, run, runtime), *_speed(runs, run, runtime)]
     parts += ["## Licence", markdown_text(" ".join(_licence(runs, run)))]
     parts += ["## Limits", LIMITS]
@@ -105,7 +105,7 @@ def _results(runs: StudyRuns, run: ScoredRun, runtime: str) -> Iterator[str]:
 
     scaled = scaled_variant(runtime if is_scored else "base")
     held, test = (pd.DataFrame(run.scores[scaled, s, "clean"]) for s in ("validation", "test"))
-    target = runs.study.evaluation.target_accuracy
+    target = runs.study.evaluation.target_accuracy or 0.9
     least = threshold_for(held, target)
     answered = test[test["confidence"] >= least]
     if answered.empty:
@@ -132,8 +132,9 @@ def _figures(runs: StudyRuns, run: ScoredRun, variant: str) -> dict[str, str]:
     shares["Macro F1"] = figures["macro_f1"]
     recall = metrics.class_accuracy(labels, scaled["correct"], classes)
     shares["Recall of the worst class"] = np.nanmin(recall)
-    noisy = run.scores[variant, "test", "noise"]["correct"].mean()
-    shares[f"Top-1 under noise of σ = {runs.study.evaluation.noise_sigma:g}"] = noisy
+    if runs.has_noise:
+        noisy = run.scores[variant, "test", "noise"]["correct"].mean()
+        shares[f"Top-1 under noise of σ = {runs.study.evaluation.noise_sigma:g}"] = noisy
     written = {name: f"{share:.2%}" for name, share in shares.items()}
     return written | {"Calibration error (ECE), with the temperature": f"{figures['ece']:.4f}"}
 

@@ -24,17 +24,13 @@ def of_finalists(study: Study, archs: list[str], seeds: int = 1) -> Study:
 
     # The limits have said what may be spent, so a cheaper model is not taken for being cheaper.
     rule = {"ties": "most-accurate", **study.selection.model_dump(exclude_unset=True)}
-    is_timed = _needs_timing(study)
-    if not is_timed:  # the screen has held every model to these
-        rule.pop("max_latency_ms", None)
-        rule.pop("max_file_mib", None)
     changes = {
         "screen": None,
         "models": models,
         "seeds": study.seeds[:seeds],
         "self_normalised": frozenset(self_normalised),
         "selection": study.selection.model_validate(rule),
-        "is_timed": is_timed,
+        "is_timed": _needs_timing(study),
     }
     return study.model_copy(update=changes)
 

@@ -11,6 +11,8 @@ from pydantic import Field, model_validator
 
 from cnnvit.study.values import Count, Epochs, Fraction, Frozen, Positive, Real, Seed, Whole
 
+ImageSize = Annotated[Whole, Field(ge=8, le=1024)]
+
 
 class ResizedCrop(Frozen):
     """The least and most of a crop's share of the image's area, and of its width over height."""
@@ -66,7 +68,7 @@ class Recipe(Tuning):
     """All that shapes the weights, besides the model, the images and the seed."""
 
     epochs: Epochs = 100
-    image_size: Annotated[Whole, Field(ge=8, le=1024)] = 32
+    image_size: ImageSize = 32
     mean: tuple[Fraction, Fraction, Fraction] = (0.5, 0.5, 0.5)
     std: tuple[Positive, Positive, Positive] = (0.25, 0.25, 0.25)
     validation_fraction: Annotated[Real, Field(gt=0, le=0.5)] = 0.1

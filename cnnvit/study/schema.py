@@ -20,7 +20,7 @@ from pydantic import (
 from cnnvit.errors import Refusal, nearest
 from cnnvit.study.datasets import DataName
 from cnnvit.study.publication import Appendix, Publication
-from cnnvit.study.recipe import Recipe, Tuning
+from cnnvit.study.recipe import ImageSize, Recipe, Tuning
 from cnnvit.study.values import (
     DISTINCT,
     ONE_OR_MORE,
@@ -39,6 +39,8 @@ from cnnvit.study.values import (
 
 EXPORTS: Final = ("onnx", "int8")  # the runtimes with a file, and so an accuracy, of their own
 FROZEN = "-frozen"  # ends the name of a finalist that is not fine-tuned
+TAUGHT = "-taught"  # and of one that a better model teaches
+SMALL_MIB = 15  # a screen always offers a model whose file is no larger
 STEPS = ("screen", "budget", "train", "evaluate", "export", "latency")  # each has a notebook
 MOST_TRIALS = 64
 NORMALISATION_KEYS = {"mean", "std"}
@@ -82,6 +84,11 @@ class Entry(Frozen):
     licence: Text | None = None  # of its checkpoint
     head: Literal["frozen", "fitted"] | None = None  # to its features; "fitted" then trains it all
     recipe: Annotated[Tuning, BeforeValidator(_tunable)] = Tuning()
+    # A screen sets these for its finalists.
+    image_size: ImageSize | None = None  # in place of the recipe's
+    pooled: bool = False  # whether its head also reads earlier layers
+    teacher: "Entry | None" = None  # whose frozen features it learns too
+    int8: bool = False  # whether it ships as int8, since only that file can meet the limits
 
     @model_validator(mode="before")
     @classmethod
@@ -133,13 +140,13 @@ class Evaluation(Frozen):
 
     batch_size: Annotated[Count, Field(le=65_536)] = 256
     noise_sigma: Annotated[Real, Field(gt=0, le=1)] = 0.15
-    noise_images: Annotated[Whole, Field(ge=2)] | None = None
+    noise_images: Annotated[Whole, Field(ge=2)] | Literal[0] | None = None  # 0 leaves noise out
     sweep: Annotated[tuple[Fraction, ...], ONE_OR_MORE, DISTINCT] = tuple(i / 40 for i in range(9))
     corruptions: bool = True
     official_corruptions: Text | None = None
     robustness_images: Annotated[Whole, Field(ge=2)] | None = None
     adaptation_images: Annotated[Whole, Field(ge=0)] = 2048
-    target_accuracy: Annotated[Real, Field(gt=0, le=1)] = 0.9
+    target_accuracy: Annotated[Real, Field(gt=0, le=1)] | None = None
     timing: Timing = Timing()
     exports: Annotated[tuple[Literal["onnx", "int8"], ...], ONE_OR_MORE, DISTINCT] = EXPORTS
 
@@ -183,6 +190,8 @@ class Selection(Frozen):
     weights: Weights = Weights(clean=0.45, noise=0.20, calibration=0.15, latency=0.10, params=0.10)
     reference: Reference | None = None
     ties: Literal["cheapest", "most-accurate"] = "cheapest"  # where accuracy alone chooses
+    normal: Text | None = None  # the harmless class
+    max_miss: Annotated[Real, Field(gt=0, lt=1)] = 0.05  # of the others, that may pass as normal
 
     @property
     def has_weights(self) -> bool:
@@ -269,7 +278,13 @@ class StudyFile(Reading):
                 raise ValueError(f"published: no data {claim.data!r}. {nearest(claim.data, names)}")
         if self.selection.weights.corruption and not self.evaluation.corruptions:
             raise ValueError("selection.weights.corruption needs evaluation.corruptions: true")
-        if (runtime := self.selection.runtime) in set(EXPORTS) - set(self.evaluation.exports):
+        weighs_noise = self.selection.weights.noise and (self.budget or self.selection.has_weights)
+        if self.evaluation.noise_images == 0 and weighs_noise:
+            raise ValueError(
+                "the score weighs noise, so set evaluation.noise_images, or give noise no weight"
+            )
+        runtime = self.selection.runtime
+        if runtime in set(EXPORTS) - set(self.evaluation.exports):
             raise ValueError(f"selection.runtime is {runtime}, so list it in evaluation.exports")
         return self
 
@@ -295,9 +310,22 @@ class StudyFile(Reading):
     def recipe_of(self, arch: str, settings: dict[str, Any]) -> Recipe:
         """The study's recipe, changed by the model's own keys and by one trial's."""
         entry = self.models[arch]
+        recipe = self.recipe.model_copy(update={"image_size": self.size_of(arch)})
         if entry.head == "frozen":  # only what decides its images, so that no other key renames it
-            return Recipe(**self.recipe.model_dump(include=FEATURE_KEYS), epochs=1, crop_padding=0)
-        return self.recipe.model_copy(update=entry.recipe.given | settings)
+            return Recipe(**recipe.model_dump(include=FEATURE_KEYS), epochs=1, crop_padding=0)
+        return recipe.model_copy(update=entry.recipe.given | settings)
+
+    def size_of(self, arch: str) -> int:
+        return self.models[arch].image_size or self.recipe.image_size
+
+    def runtime_of(self, arch: str) -> str:
+        """In which the model is judged, and exported unless that is PyTorch."""
+        return "int8" if self.models[arch].int8 else self.selection.runtime
+
+    def exports_of(self, arch: str) -> tuple[str, ...]:
+        """The runtimes for which the model's runs get a file."""
+        needed = ("int8",) if self.models[arch].int8 else ()
+        return tuple(dict.fromkeys((*self.evaluation.exports, *needed)))
 
     @property
     def tiers(self) -> dict[str | None, list[str]]:
@@ -324,6 +352,7 @@ class Candidate(Frozen):
     arch: str
     label: str
     licence: str | None = None
+    image_size: int | None = None
     params: int
     macs: int
     latency_ms: float  # of one image, in PyTorch
@@ -348,6 +377,11 @@ class Study(StudyFile):
     @property
     def name(self) -> str:
         return self.path.stem
+
+    def candidate_of(self, arch: str) -> Candidate | None:
+        """The screened model from which this finalist was made."""
+        names = (arch, arch.removesuffix(FROZEN), arch.removesuffix(TAUGHT))
+        return next((each for each in self.candidates if each.arch in names), None)
 
     def on(self, datasets: Iterable[DataName]) -> Self:
         return self.model_copy(update={"datasets": tuple(datasets)})

@@ -54,8 +54,10 @@ def export_stages(study: Study, runtime: str) -> list[Stage]:
 
 
 def core_stages(study: Study) -> list[Stage]:
-    """Clean and noisy images, on validation and test data."""
+    """Clean images, and noisy ones unless none are asked for, on validation and test data."""
     asked = study.evaluation
+    if asked.noise_images == 0:
+        return [Stage(kind="clean")]
     noise = Stage(kind="noise", sigmas=(asked.noise_sigma,), images=asked.noise_images)
     return [Stage(kind="clean"), noise]
 

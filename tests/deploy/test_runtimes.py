@@ -46,7 +46,7 @@ def test_models_take_turns_and_only_samples_after_the_warm_up_count(monkeypatch)
 
         return lambda: model
 
-    a, b = stopwatch.take_turns([opener("a", 2), opener("b", 5)], 8, warmups=1, repeats=10)
+    a, b = stopwatch.take_turns([opener("a", 2), opener("b", 5)], [8, 8], warmups=1, repeats=10)
     assert a == {"samples_ms": [2] * 10, "images_per_second": 2000}
     assert b == {"samples_ms": [5] * 10, "images_per_second": 800}
     assert calls == [(name, size) for name in "ab" for size in (1, 1, 1, 16, 16)] * 5
@@ -63,7 +63,9 @@ def time_on_a_machine(monkeypatch, is_slow, costs):
     monkeypatch.setattr(stopwatch.time, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(stopwatch, "_gauge", lambda: work(1))
     openers = [lambda own=own: lambda _: work(next(own)) for own in map(cycle, costs)]
-    return [timing["samples_ms"] for timing in stopwatch.take_turns(openers, 8, 2, 50)], clock[0]
+    return [
+        timing["samples_ms"] for timing in stopwatch.take_turns(openers, [8] * len(openers), 2, 50)
+    ], clock[0]
 
 
 def test_turns_that_met_a_slow_spell_are_taken_again(monkeypatch):

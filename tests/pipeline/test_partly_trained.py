@@ -23,7 +23,7 @@ def test_a_run_scores_alone_as_it_does_beside_the_others(study, store, trained, 
     export_study(study, runs=store.folder)
 
     assert "Not trained yet: cnn seed 11, cnn seed 29, vit seed 11." in capsys.readouterr().out
-    assert not run.awaits_export(study)
+    assert not run.awaits_export(job)
     weights = run.completion().checksums[WEIGHTS]
     for stage in all_stages(study):
         alone, beside = (each.read_stage(stage, weights)[0] for each in (run, trained.own(job)))
