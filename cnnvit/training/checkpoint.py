@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from cnnvit.errors import Refusal
 from cnnvit.records.files import write_atomic
 from cnnvit.records.formats import FORMAT, Code
 from cnnvit.training.loop import State
+from cnnvit.training.optimisers import align_state
 
 
 def save_checkpoint(path: Path, state: State, run_id: str, code: Code) -> None:
@@ -27,6 +29,8 @@ def save_checkpoint(path: Path, state: State, run_id: str, code: Code) -> None:
         "history": state.history,
         "best": state.best,
     }
+    if isinstance(state.loss, nn.Module):
+        saved["loss"] = state.loss.state_dict()
     torch.save(saved, content)
     write_atomic(path, content.getvalue())
 
@@ -50,12 +54,11 @@ def load_checkpoint(path: Path, run_id: str) -> dict[str, Any]:
 
 def restore(state: State, saved: dict[str, Any]) -> None:
     state.model.load_state_dict(saved["model"], strict=True)
+    if isinstance(state.loss, nn.Module):
+        state.loss.load_state_dict(saved["loss"], strict=True)
     # The settings stay this machine's own: a fused optimiser may resume as a plain one.
     state.optimiser.load_state_dict({**state.optimiser.state_dict(), "state": saved["optimiser"]})
-    for parameter, moments in state.optimiser.state.items():
-        for name, value in moments.items():
-            if value.ndim:  # a fused step assumes that they lie in memory as their parameter does
-                moments[name] = torch.empty_like(parameter).copy_(value)
+    align_state(state.optimiser)
     if saved["scaler"]:
         state.scaler.load_state_dict(saved["scaler"])
     state.history.extend(saved["history"])

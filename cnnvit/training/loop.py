@@ -11,18 +11,19 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn, randperm
 from torch.nn.functional import cross_entropy
+from torch.optim import Optimizer
 
 from cnnvit.data.augment import channel_statistics, crop_and_flip, draw_views, normalise
 from cnnvit.data.distort import distort, draw_distortions
 from cnnvit.errors import Refusal
 from cnnvit.metrics import balanced_top1, balancing, is_uneven, macro_f1
 from cnnvit.study.recipe import Recipe, best_epoch
+from cnnvit.training import optimisers
 from cnnvit.training.batch_norm import (
     REFIT_IMAGES,
     frozen_layers,
@@ -35,9 +36,8 @@ from cnnvit.training.device import Machine, repeatable
 from cnnvit.training.examples import Examples, Images
 from cnnvit.training.fast.layers import accelerated, laid_out, place
 from cnnvit.training.fast.replay import Batch, Step, replayed
-from cnnvit.training.muon import Muon
 
-Loss = Callable[[Tensor, Tensor], Tensor]  # logits and labels -> one number
+Loss = Callable[..., Tensor]  # logits and labels -> one number
 Augment = Callable[[Tensor], Tensor]  # (batch, 3, size, size) from 0 to 1, in and out
 VALIDATION_BATCHES = 4  # at once, where launches would otherwise cost more than the work
 PIXELS_TOGETHER = 2**22  # of small batches that are augmented at once, for the same reason
@@ -48,12 +48,14 @@ class State:
     """All that a run has to remember. `fit` updates its parts in place."""
 
     model: nn.Module
-    optimiser: torch.optim.Optimizer
+    optimiser: Optimizer
     scaler: torch.amp.GradScaler
     history: list[dict[str, float]] = field(default_factory=list)
     best: dict[str, Tensor] = field(default_factory=dict)
+    rate_factors: tuple[float, ...] = (1.0,)  # each parameter group's rate over the recipe's
     refits: bool = False  # whether BatchNorm's statistics are measured anew before each validation
     loss: Loss | None = None  # in place of cross-entropy
+    loss_takes_rows: bool = False
     augment: Augment | None = None  # after the recipe's own
     log_prior: tuple[float, ...] = ()  # of uneven classes; the losses see logits with this added
     frozen: tuple[nn.Module, ...] = ()  # layers that stay in evaluation mode
@@ -61,6 +63,12 @@ class State:
     @property
     def best_epoch(self) -> int:
         return best_epoch(self.history)
+
+    @property
+    def modules(self) -> nn.ModuleList:
+        """All that a step may change, besides the optimiser."""
+        both = (self.model, self.loss)
+        return nn.ModuleList(each for each in both if isinstance(each, nn.Module))
 
 
 def seed_epoch(seed: int, epoch: int) -> None:
@@ -83,26 +91,34 @@ def start(
     loss: Loss | None = None,
     augment: Augment | None = None,
     log_prior: tuple[float, ...] = (),
+    *,
+    optimiser: Optimizer | None = None,
+    loss_takes_rows: bool = False,
 ) -> State:
-    settings: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
-    settings["fused"] = machine.device.type != "mps"
+    """Moves the model, and a loss that is a module, to the device. Both are trained.
+
+    Each group of a given `optimiser` follows the recipe's schedule, with its own rate as the peak.
+    With `loss_takes_rows`, the loss is also given each image's row in the training examples.
+    """
     frozen = frozen_layers(model)
-    model.zero_grad()  # the optimiser would apply a left-over gradient, even to a frozen weight
     place(model, machine, recipe.image_size)
-    if machine.replays:  # a graph reads the rate from the GPU
-        settings |= {"lr": torch.tensor(recipe.lr, device=machine.device), "capturable": True}
-    if recipe.optimiser == "muon":
-        dtype = torch.bfloat16 if machine.precision == "bf16" else machine.dtype
-        optimiser: torch.optim.Optimizer = Muon(model, dtype, **settings)
-    else:
-        optimiser = torch.optim.AdamW(model.parameters(), **settings)
-    scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
+    optimiser = optimiser or optimisers.recipe_optimiser(model, recipe, machine)
+    if isinstance(loss, nn.Module):
+        loss.to(machine.device, machine.dtype)
+        optimisers.add_missing(optimiser, loss.parameters())
+    optimiser.zero_grad()  # it would apply a left-over gradient, even to a frozen weight
+    rate_factors = tuple(rate / recipe.lr for rate in optimisers.rates(optimiser))
+    if machine.replays:
+        optimisers.make_capturable(optimiser, machine.device)
+    optimisers.align_state(optimiser)
     return State(
         model,
         optimiser,
-        scaler,
+        torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16"),
+        rate_factors=rate_factors,
         refits=refits,
         loss=loss,
+        loss_takes_rows=loss_takes_rows,
         augment=augment,
         log_prior=log_prior,
         frozen=frozen,
@@ -132,16 +148,21 @@ def _updater(state: State, recipe: Recipe, machine: Machine) -> Step:
     compiled = torch.compile(model, dynamic=False) if machine.compiled else model
     loss_of = state.loss or partial(cross_entropy, label_smoothing=recipe.label_smoothing)
     prior = torch.tensor(state.log_prior or 0, dtype=machine.dtype, device=machine.device)
+    clipped = optimisers.optimised(optimiser)
 
-    def update(images: Tensor, labels: Tensor) -> Tensor:
+    def update(images: Tensor, labels: Tensor, rows: Tensor) -> Tensor:
         forward = compiled if len(images) == recipe.batch_size else model  # one compilation
         with machine.autocast():
             logits = forward(laid_out(images, model))
-            # What the classes' frequencies explain is given, so the model need not learn it.
-            loss = loss_of(logits + prior if state.log_prior else logits, labels)
+            if state.log_prior:  # the model need not learn what the classes' frequencies explain
+                logits = logits + prior
+            if state.loss_takes_rows:
+                loss = loss_of(logits, labels, rows)
+            else:
+                loss = loss_of(logits, labels)
         scaler.scale(loss).backward()
         scaler.unscale_(optimiser)
-        nn.utils.clip_grad_norm_(model.parameters(), recipe.clip_norm)
+        nn.utils.clip_grad_norm_(clipped, recipe.clip_norm)
         scaler.step(optimiser)
         scaler.update()
         optimiser.zero_grad()
@@ -181,15 +202,7 @@ def _batches(
             x = (x if x.is_floating_point() else x / 255).permute(0, 3, 1, 2)
             x = augment(x).permute(0, 2, 3, 1)
         x = normalise(x, statistics)
-        yield from zip(x.split(group), labels[rows].split(group), strict=True)
-
-
-def _set_rate(optimiser: torch.optim.Optimizer, lr: float) -> None:
-    for group in optimiser.param_groups:
-        if torch.is_tensor(group["lr"]):
-            group["lr"].fill_(lr)
-        else:
-            group["lr"] = lr
+        yield from zip(x.split(group), labels[rows].split(group), rows.split(group), strict=True)
 
 
 def validated(
@@ -238,10 +251,10 @@ def fit(
     replay = None
 
     with accelerated(model, machine), repeatable(recipe.deterministic):
-        if machine.replays:
+        if machine.replays and optimisers.is_capturable(state.optimiser):
             few = train[0], train[1][: sum({sizes[0], sizes[-1]})]  # for a batch of each size
             batches = list(_batches(few, recipe, machine, 0))
-            replay = replayed(update, batches, model, state.optimiser)
+            replay = replayed(update, batches, state.modules, state.optimiser)
         while len(state.history) < recipe.last_epoch(state.best_epoch):
             epoch = len(state.history) + 1
             with machine.turn() if replay else nullcontext():
@@ -249,10 +262,11 @@ def fit(
                 seed_epoch(seed, epoch)
                 loss_sum = torch.zeros((), device=machine.device, dtype=machine.dtype)
                 set_training(model, state.frozen)
-                for images, labels in _batches(train, recipe, machine, step, state.augment):
+                for images, labels, rows in _batches(train, recipe, machine, step, state.augment):
                     lr = learning_rate(step, steps, recipe)
-                    _set_rate(state.optimiser, lr)
-                    loss_sum += (replay or update)(images, labels) * len(images)
+                    rates = [lr * factor for factor in state.rate_factors]
+                    optimisers.set_rates(state.optimiser, rates)
+                    loss_sum += (replay or update)(images, labels, rows) * len(images)
                     step += 1
                     if step % len(sizes):
                         yield step, False
@@ -260,8 +274,8 @@ def fit(
                 seconds = time.perf_counter() - started
 
             if state.refits:
-                rows = shuffled_batches(count, REFIT_IMAGES)
-                fit_statistics(model, train[0], rows, recipe, machine, state.frozen)
+                sample = shuffled_batches(count, REFIT_IMAGES)
+                fit_statistics(model, train[0], sample, recipe, machine, state.frozen)
             at_once = recipe.batch_size * (VALIDATION_BATCHES if replay else 1)
             logits = predict(model, validation[0], recipe, machine, at_once)
             scores, merits = validated(state, logits, validation[1], recipe)
@@ -271,7 +285,7 @@ def fit(
                     "complete. Lower recipe.lr, or try again with CNNVIT_PRECISION=fp32."
                 )
             row = {"epoch": epoch, "train_loss": train_loss, **scores}
-            end_epoch(state, row | {"lr": lr, "train_seconds": seconds} | merits)
+            end_epoch(state, row | {"lr": rates[0], "train_seconds": seconds} | merits)
             yield step, True
 
 

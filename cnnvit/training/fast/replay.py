@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-Batch = tuple[Tensor, Tensor]
-Step = Callable[[Tensor, Tensor], Tensor]  # images and labels -> the loss, after one update
+Batch = tuple[Tensor, Tensor, Tensor]  # images, their labels, and their rows in the examples
+Step = Callable[[Tensor, Tensor, Tensor], Tensor]  # a batch -> the loss, after one update
 REHEARSALS = 2
 
 
@@ -29,10 +29,10 @@ def replayed(
     optimiser.zero_grad()
 
     graphs, pool = {}, torch.cuda.graph_pool_handle()
-    for images, labels in batches if capturable else ():
+    for batch in batches if capturable else ():
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=pool, stream=stream):
-            graphs[len(images)] = graph, images, labels, step(images, labels)
+            graphs[len(batch[0])] = graph, batch, step(*batch)
 
     model.load_state_dict(weights)
     for key, state in optimiser.state.items():
@@ -42,10 +42,10 @@ def replayed(
             else:
                 value.zero_()
 
-    def replay(new_images: Tensor, new_labels: Tensor) -> Tensor:
-        graph, images, labels, loss = graphs[len(new_images)]
-        images.copy_(new_images)
-        labels.copy_(new_labels)
+    def replay(*batch: Tensor) -> Tensor:
+        graph, inputs, loss = graphs[len(batch[0])]
+        for captured, new in zip(inputs, batch, strict=True):
+            captured.copy_(new)
         graph.replay()
         return loss
 
