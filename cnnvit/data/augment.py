@@ -32,12 +32,17 @@ def channel_statistics(recipe: Recipe, device: torch.device, dtype: torch.dtype)
     return torch.tensor([recipe.mean, recipe.std], device=device, dtype=dtype)
 
 
+def unit_scale(images: Tensor, dtype: torch.dtype) -> Tensor:
+    """Images that are uint8 or from 0 to 1 -> images from 0 to 1."""
+    if images.dtype == torch.uint8:
+        return images.to(dtype) / 255
+    return images.to(dtype)
+
+
 def normalise(images: Tensor, statistics: Tensor) -> Tensor:
     """(batch, size, size, 3), uint8 or 0-1 -> (batch, 3, size, size), channels last in memory."""
     mean, std = statistics
-    pixels = images.to(statistics.dtype)
-    if images.dtype == torch.uint8:
-        pixels = pixels / 255
+    pixels = unit_scale(images, statistics.dtype)
     batch = ((pixels - mean) / std).permute(0, 3, 1, 2)
     # Apple GPUs get BatchNorm's gradients wrong in that layout (pytorch/pytorch#175189).
     return batch.contiguous() if batch.is_mps else batch

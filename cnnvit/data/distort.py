@@ -1,4 +1,4 @@
-"""Random resized crops and colour jitter. They compute what torchvision's do."""
+"""Random resized crops, colour jitter and noise. The first two compute what torchvision's do."""
 
 import math
 from itertools import permutations
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from cnnvit.study.recipe import Jitter, Recipe, ResizedCrop
+from cnnvit.study.recipe import Jitter, Noise, Recipe, ResizedCrop
 
 ATTEMPTS = 10
 CACHED_VALUES = 2**19  # a CPU is fastest on as few images as stay in its cache
@@ -65,6 +65,13 @@ def distort(images: Tensor, drawn: Tensor, recipe: Recipe, step: int) -> Tensor:
             x = COLOUR_CHANGES[change](x, own[:, 4 + change, None, None, None]).clamp_(0, 1)
         out.copy_(x.permute(0, 2, 3, 1))
     return result
+
+
+def add_random_noise(images: Tensor, noise: Noise) -> Tensor:
+    """A batch from 0 to 1, in and out. As in evaluation, values are clipped and not rounded."""
+    sigma = images.new_empty(len(images), 1, 1, 1).uniform_(*noise.sigma)
+    is_chosen = torch.rand_like(sigma) < noise.share
+    return images.addcmul(sigma * is_chosen, torch.randn_like(images)).clamp_(0, 1)
 
 
 def _stretch_each(images: Tensor, boxes: Tensor) -> Tensor:

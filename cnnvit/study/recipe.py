@@ -36,6 +36,19 @@ class Jitter(Frozen):
     hue: Annotated[Real, Field(ge=0, le=0.5)] = 0
 
 
+class Noise(Frozen):
+    """Gaussian noise for a share of the training images, each with a deviation from this range."""
+
+    share: Annotated[Fraction, Field(gt=0)]
+    sigma: tuple[Fraction, Fraction]
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.sigma[0] > self.sigma[1]:
+            raise ValueError("write the smaller end of sigma's range first")
+        return self
+
+
 class Normalisation(Frozen):
     """Each channel's mean and deviation, on a 0-1 scale."""
 
@@ -58,6 +71,7 @@ class Tuning(Frozen):
     flip: bool = True
     resized_crop: ResizedCrop | None = None
     jitter: Jitter | None = None
+    noise: Noise | None = None
 
     @property
     def given(self) -> dict[str, Any]:

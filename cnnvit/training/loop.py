@@ -18,8 +18,8 @@ from torch import Tensor, nn, randperm
 from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
-from cnnvit.data.augment import channel_statistics, crop_and_flip, draw_views, normalise
-from cnnvit.data.distort import distort, draw_distortions
+from cnnvit.data.augment import channel_statistics, crop_and_flip, draw_views, normalise, unit_scale
+from cnnvit.data.distort import add_random_noise, distort, draw_distortions
 from cnnvit.errors import Refusal
 from cnnvit.metrics import balanced_top1, balancing, is_uneven, macro_f1
 from cnnvit.study.recipe import Recipe, best_epoch
@@ -178,7 +178,7 @@ def _batches(
     first_step: int,
     augment: Augment | None = None,
 ) -> Iterator[Batch]:
-    """One epoch's augmented batches. All is drawn at its start, on the CPU."""
+    """One epoch's augmented batches. All but noise is drawn at its start, on the CPU."""
     images, labels = train
     count = len(labels)
     statistics = channel_statistics(recipe, machine.device, machine.dtype)
@@ -186,9 +186,9 @@ def _batches(
     views = draw_views(count, recipe)
     distortions = draw_distortions(count, recipe).to(machine.dtype)
 
-    # Batches are augmented in groups. Jitter and a user's augmentation go by the single batch.
+    # Batches are augmented in groups, unless that would change what is drawn for them.
     sizes, together = batch_sizes(count, recipe.batch_size), 1
-    if machine.replays and not (recipe.jitter or augment):
+    if machine.replays and not (recipe.jitter or recipe.noise or augment):
         together = max(1, PIXELS_TOGETHER // (recipe.batch_size * recipe.image_size**2))
     groups = [sizes[first : first + together] for first in range(0, len(sizes), together)]
     totals = [sum(group) for group in groups]
@@ -198,8 +198,10 @@ def _batches(
     for step, (group, rows, view, distortion) in enumerate(parts, first_step):
         x = crop_and_flip(images[rows], view, recipe.crop_padding)
         x = distort(x, distortion, recipe, step)
+        if recipe.noise:
+            x = add_random_noise(unit_scale(x, machine.dtype), recipe.noise)
         if augment:
-            x = (x if x.is_floating_point() else x / 255).permute(0, 3, 1, 2)
+            x = unit_scale(x, machine.dtype).permute(0, 3, 1, 2)
             x = augment(x).permute(0, 2, 3, 1)
         x = normalise(x, statistics)
         yield from zip(x.split(group), labels[rows].split(group), rows.split(group), strict=True)
