@@ -1,6 +1,6 @@
 """Logits -> probabilities, labels and distances. The analysis and every export share this code."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np

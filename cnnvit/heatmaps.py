@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 COVERED_BATCH = 8
-GLOW = (255, 200, 0)
-DIMMED = 0.55  # the brightness of the parts that hold no evidence
-FULL_GLOW = 0.5  # a loss of log-odds. A map that stays under it is faint, since it shows little.
+MOST_OPACITY = 0.6
+STRONG = 0.5  # a loss of log-odds. A map that stays under it is faint, since it shows little.
 HEATMAP_SIDE = 640
 
 
@@ -42,16 +41,15 @@ def heatmap(
 
     distances = np.abs(np.arange(size)[:, None] + 0.5 - centres)
     bilinear = (1 - distances / reach).clip(min=0)
-    return bilinear @ lost @ bilinear.T / max(FULL_GLOW, lost.max())
+    return bilinear @ lost @ bilinear.T / max(STRONG, lost.max())
 
 
 def overlay(photo: Image.Image, evidence: NDArray[Any]) -> Image.Image:
-    """The photo, dimmed except where the evidence is, which glows."""
-    scale = HEATMAP_SIDE / max(photo.size)
-    shape = max(1, round(scale * photo.width)), max(1, round(scale * photo.height))
-    pixels = np.asarray(photo.convert("RGB").resize(shape), np.float32)
-    stretched = Image.fromarray(evidence.astype(np.float32)).resize(shape)
+    """The photo, tinted red where there is some evidence, and yellow where there is most."""
+    shown = photo.convert("RGB")
+    shown.thumbnail((HEATMAP_SIDE, HEATMAP_SIDE))
+    stretched = Image.fromarray(evidence.astype(np.float32)).resize(shown.size)
     strength = np.asarray(stretched).clip(0, 1)[..., None]
-    lit = pixels * (DIMMED + (1 - DIMMED) * strength)
-    tint = strength**2 / 2
-    return Image.fromarray((lit * (1 - tint) + tint * GLOW).astype(np.uint8))
+    colour = np.array([255, 0, 0]) + strength**3 * [0, 220, 0]
+    opacity = MOST_OPACITY * strength
+    return Image.fromarray(((1 - opacity) * np.asarray(shown) + opacity * colour).astype(np.uint8))

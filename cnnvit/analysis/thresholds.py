@@ -70,7 +70,8 @@ def normal_margins(logits: Array, normal: int) -> Array:
 
 def pass_rate(logits: Array, labels: Array, normal: int, max_miss: float) -> float:
     """The share of the normal images that pass while `max_miss` of the others do, on these."""
-    return float(weighted_pass_rates(logits, labels, normal, max_miss, np.ones((1, len(labels))))[0])
+    weights = np.ones((1, len(labels)))
+    return float(weighted_pass_rates(logits, labels, normal, max_miss, weights)[0])
 
 
 def weighted_pass_rates(
