@@ -10,7 +10,7 @@ from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 from cnnvit.records.formats import Code, ExportRecord
 from cnnvit.records.provenance import disagreements
-from cnnvit.records.run import WEIGHTS, Key, RunFolder
+from cnnvit.records.run import LOGIT, WEIGHTS, Key, RunFolder
 from cnnvit.records.store import Store
 from cnnvit.records.timings import comparable_timings
 from cnnvit.records.verify import advice, differences, faults
@@ -93,7 +93,7 @@ def _read(job: Job, store: Store, labels: Labels) -> ScoredRun:
             if not export.failure and run.is_scored(job.study, runtime):
                 stages += export_stages(job.study, runtime)
     scores: dict[Key, dict[str, Array]] = {}
-    temperatures = {}
+    temperatures, logits = {}, {}
     for stage in stages:
         found, done = run.read_scores(stage, completion.checksums[WEIGHTS])
         if done.temperature:
@@ -102,11 +102,15 @@ def _read(job: Job, store: Store, labels: Labels) -> ScoredRun:
             if not np.array_equal(labels.setdefault(key[1:], columns["label"]), columns["label"]):
                 raise Refusal(f"different split: {stage.name} scored other images. {advice(run)}")
             del columns["label"]
+            by_class = [columns.pop(name) for name in list(columns) if name.startswith(LOGIT)]
+            if by_class:
+                logits[key[:2]] = np.stack(by_class, axis=1)
             if "rank" in columns:
                 columns["correct"] = columns["rank"] == 1
             scores[key] = columns
     scores = dict(sorted(scores.items()))
-    return ScoredRun(job, completion, run.history(), scores, temperatures, exports, run.folds())
+    history, folds = run.history(), run.folds()
+    return ScoredRun(job, completion, history, scores, temperatures, exports, folds, logits)
 
 
 def _absence(job: Job, run: RunFolder, store: Store) -> str:

@@ -41,6 +41,8 @@ class ScoredRun(TrainedRun):
     temperatures: dict[str, float]  # by variant
     exports: dict[str, ExportRecord]  # by runtime
     folds: Folds | None = None  # of a frozen model
+    # By variant and split, where they are stored: (images, classes), without the prior.
+    logits: dict[tuple[str, str], Array] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

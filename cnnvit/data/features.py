@@ -1,9 +1,7 @@
 """A small pretrained model's features of a data set's previews, cached by pixel hash."""
 
-import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache
 from io import BytesIO
 from pathlib import Path
@@ -15,7 +13,8 @@ from tqdm import tqdm
 
 from cnnvit import places
 from cnnvit.data.decoding import PREVIEW_PIXELS, previews
-from cnnvit.errors import Refusal, writing
+from cnnvit.data.kept import fill, keep
+from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 
 MODEL = "mobilenetv4_conv_small.e2400_r224_in1k"
@@ -42,38 +41,18 @@ def stored_folder() -> Path:
     return places.cache() / "related-v2"  # Raise it with any change to features or links.
 
 
-def save(path: Path, values: Array) -> None:
-    """In one step, so that processes can share the folder without a lock."""
-    unfinished = path.with_name(f"{uuid.uuid4().hex}.partial")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with unfinished.open("wb") as file:
-            np.save(file, values)
-        unfinished.replace(path)
-
-
 def _cached(
     folder: Path, hashes: Array, compute: Callable[[Any], Array], shape: tuple[int, ...]
 ) -> Array:
-    """`hashes` are distinct."""
-    record = np.dtype([("hash", hashes.dtype), ("features", np.float16, shape)])
     store = stored_folder() / compute.__name__.strip("_")
     features = np.empty((len(hashes), *shape), np.float16)
-    missing = {key: row for row, key in enumerate(hashes.tolist())}
-    for file in sorted(store.glob("*.npy")):
-        with suppress(OSError, ValueError, EOFError):  # A damaged file's images are computed again.
-            stored = np.load(file, mmap_mode="r")
-            for place, key in enumerate(stored["hash"].tolist()):
-                if key in missing:
-                    features[missing.pop(key)] = stored["features"][place]
-    rows = np.array(list(missing.values()), np.intp)
+    rows = np.flatnonzero(~fill(features, store, hashes))
     files = previews(folder, hashes[rows])
     with tqdm(desc="Comparing images", total=len(rows), disable=None, leave=False) as bar:
         for start in range(0, len(rows), IMAGES_A_FILE):
             part = rows[start : start + IMAGES_A_FILE]
             features[part] = _computed(compute, [next(files) for _ in part])
-            records = np.rec.fromarrays([hashes[part], features[part]], dtype=record)
-            save(store / f"{uuid.uuid4().hex}.npy", records)
+            keep(store, hashes[part], features[part])
             bar.update(len(part))
     return features
 

@@ -10,6 +10,7 @@ from PIL import Image
 
 from cnnvit.data import features
 from cnnvit.data.decoding import previews
+from cnnvit.data.kept import save
 from cnnvit.metrics import Array
 
 # Two images' rows, and their distance as a share of the most that would still link them.
@@ -106,5 +107,5 @@ def find(kind: Callable[[Path, Array], Array], folder: Path, hashes: Array, dige
         return np.asarray(np.load(file))
     links = kind(folder, distinct)
     links["one"], links["other"] = first[links["one"]], first[links["other"]]
-    features.save(file, links)
+    save(file, links)
     return links

@@ -14,7 +14,7 @@ from cnnvit.evaluation.conditions import adaptation_images, chunks
 from cnnvit.evaluation.scorer import Loader, Scorer, load_model, open_own_split, open_scorer
 from cnnvit.lock import locked
 from cnnvit.metrics import Array
-from cnnvit.records.run import KEYS, LOCK, WEIGHTS, Key, RunFolder
+from cnnvit.records.run import KEYS, LOCK, LOGIT, WEIGHTS, Key, RunFolder
 from cnnvit.study.identity import Job
 from cnnvit.study.stages import Stage, scaled_variant
 from cnnvit.training.device import Machine
@@ -113,6 +113,9 @@ def _write_stage(
             columns = metrics.per_image(answers, labels, prior)
         else:
             columns = _answers(answers, labels, prior)
+        if stage.logits:
+            by_class = answers.T.astype(np.float32)
+            columns |= {f"{LOGIT}{label}": own for label, own in enumerate(by_class)}
         key = {"variant": variant, "split": split, "condition": condition}
         tables.append(pd.DataFrame({**key, **columns}))
     table = pd.concat(tables) if tables else pd.DataFrame(columns=KEYS, dtype="string")

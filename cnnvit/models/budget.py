@@ -7,6 +7,7 @@ from torch import nn
 from cnnvit.errors import Refusal
 from cnnvit.models.build import build_start, build_unloaded
 from cnnvit.models.cost import count_macs, count_params
+from cnnvit.models.pooled import with_pooling
 from cnnvit.study.schema import Study
 
 
@@ -16,9 +17,9 @@ def build_arch(study: Study, arch: str, classes: int, loaded: bool = True) -> nn
     try:
         for key in sorted(entry.args.keys() & {"num_classes", "image_size"}):
             raise Refusal(f"leave {key} out of args: it comes from the data and the recipe.")
-        if not loaded:
-            return build_unloaded(entry.model, classes, size, entry.args, entry.weights)
-        return build_start(entry.model, classes, size, entry.args, entry.weights)
+        build = build_start if loaded else build_unloaded
+        model = build(entry.model, classes, size, entry.args, entry.weights)
+        return with_pooling(model, size, classes) if entry.pooled else model
     except Refusal as error:
         raise Refusal(f"{study.path}: models.{arch}: {error}") from error
 

@@ -38,6 +38,7 @@ KEYS = ["variant", "split", "condition"]
 Key = tuple[str, str, str]  # their values
 # Significant bits of each per-image score. The rest would double a record's size.
 BITS = {"confidence": 16, "nll": 8, "brier": 8}
+LOGIT, LOGIT_BITS = "logit:", 16  # what starts the name of each class's column
 
 
 def rounded(values: Array, bits: int) -> Array:
@@ -132,7 +133,8 @@ class RunFolder:
         self, stage: Stage, table: pd.DataFrame, weights: str, temperature: float | None = None
     ) -> None:
         floats = [column for column in table if table[column].dtype.kind == "f"]
-        table = table.assign(**{c: rounded(table[c].to_numpy(), BITS[c]) for c in floats})
+        bits = {column: BITS.get(column, LOGIT_BITS) for column in floats}
+        table = table.assign(**{c: rounded(table[c].to_numpy(), bits[c]) for c in floats})
         numbers = list(table.select_dtypes("number"))
         content = table.to_parquet(
             index=False,
@@ -149,7 +151,8 @@ class RunFolder:
     def read_stage(self, stage: Stage, weights: str) -> tuple[pd.DataFrame, StageRecord]:
         """A row for each variant, split, condition and image, and the stage's own record."""
         table, done = self._stage_table(stage, weights)
-        return table.to_pandas(), done
+        scores = [name for name in table.column_names if not name.startswith(LOGIT)]
+        return table.select(scores).to_pandas(), done
 
     def read_scores(
         self, stage: Stage, weights: str

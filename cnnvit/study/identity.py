@@ -27,6 +27,8 @@ class RunSpec(Frozen):
     weights: str | None = None
     self_normalised: bool = False  # fed its checkpoint's mean and deviation, not the recipe's
     head: Literal["frozen", "fitted"] | None = None
+    pooled: bool = False
+    teacher: str | None = None  # the id of its teacher's frozen run
     data: str
     families: str | None = None  # the digest of which related images stay together
     recipe: Recipe
@@ -86,12 +88,20 @@ def plan_job(
         weights=identify(entry.weights, where),
         self_normalised=arch in study.self_normalised,
         head=entry.head,
+        pooled=entry.pooled,
+        teacher=teacher_job(study, arch, dataset).spec.id if entry.teacher else None,
         data=dataset.digest,
         families=dataset.families_digest,
         recipe=recipe,
         seed=0 if entry.head == "frozen" else seed,
     )
     return Job(study, arch, dataset, spec, seed, trial)
+
+
+def teacher_job(study: Study, arch: str, dataset: DataName) -> Job:
+    """The frozen run whose features this model learns. It need never be made."""
+    models = {arch: study.models[arch].teacher}
+    return plan_job(study.model_copy(update={"models": models}), arch, 0, dataset)
 
 
 def plan_jobs(study: Study, datasets: list[DataName]) -> list[Job]:

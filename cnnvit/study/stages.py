@@ -25,6 +25,7 @@ class Stage(Frozen):
     split: str = "test"
     images: int | None = None
     variant: str = "base"  # or the runtime whose exported file is scored
+    logits: bool = False  # whether they are stored too
 
     @property
     def name(self) -> str:
@@ -56,10 +57,12 @@ def export_stages(study: Study, runtime: str) -> list[Stage]:
 def core_stages(study: Study) -> list[Stage]:
     """Clean images, and noisy ones unless none are asked for, on validation and test data."""
     asked = study.evaluation
+    is_pooled = any(entry.pooled for entry in study.models.values())
+    clean = Stage(kind="clean", logits=is_pooled or bool(study.selection.normal))
     if asked.noise_images == 0:
-        return [Stage(kind="clean")]
+        return [clean]
     noise = Stage(kind="noise", sigmas=(asked.noise_sigma,), images=asked.noise_images)
-    return [Stage(kind="clean"), noise]
+    return [clean, noise]
 
 
 def all_stages(study: Study) -> list[Stage]:
