@@ -23,6 +23,7 @@ _PUBLIC = {
     "cnnvit.api.screen": ["measure_shelf", "screen_study"],
     "cnnvit.api.studies": ["evaluate_study", "export_study", "plan_run", "time_study"],
     "cnnvit.data.dataset": ["load_data"],
+    "cnnvit.deploy.classifier": ["Classifier"],
     "cnnvit.errors": ["Refusal"],
     "cnnvit.models.build": ["build_model"],
     "cnnvit.models.cost": ["count_macs", "count_params"],
@@ -56,6 +57,7 @@ if TYPE_CHECKING:  # the same, as editors read it
         time_study as time_study,
     )
     from cnnvit.data.dataset import load_data as load_data
+    from cnnvit.deploy.classifier import Classifier as Classifier
     from cnnvit.errors import Refusal as Refusal
     from cnnvit.models.build import build_model as build_model
     from cnnvit.models.cost import count_macs as count_macs, count_params as count_params

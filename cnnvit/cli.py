@@ -18,7 +18,7 @@ def _obey(arguments: list[str] | None) -> int:
     command, *words = (sys.argv[1:] if arguments is None else arguments) or [""]
     paths = [Path(word) for word in words if word != "--json"]
     if command == "predict" and paths[1:] and all(map(os.path.exists, paths)):
-        from cnnvit.deploy.script import predict
+        from cnnvit.deploy.labelling import predict
 
         return predict(paths[0], paths[1:], "--json" in words)
     from typer.main import get_command

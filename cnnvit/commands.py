@@ -1,22 +1,52 @@
 """The subcommands of `cnnvit`. Each imports what it needs, so that --help is instant."""
 
 import json
-import re
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, BadParameter, Exit, Option, Typer
+from typer import Argument, BadParameter, Exit, Typer
 
 from cnnvit import places
 from cnnvit.errors import Refusal
+from cnnvit.options import (
+    OTHER_DATA,
+    Exclude,
+    Export,
+    FileMib,
+    Group,
+    Image,
+    Json,
+    Label,
+    Latency,
+    MaxMiss,
+    Normal,
+    Out,
+    Params,
+    PathName,
+    Publish,
+    Quick,
+    RanOn,
+    Runs,
+    Skip,
+    StudyName,
+    absolute_path,
+    data_source,
+    flag,
+    option,
+    to_minutes,
+    whole_number,
+)
 
 if TYPE_CHECKING:
     from cnnvit.records.store import Store
     from cnnvit.study.schema import Study
 
 AUDIT_PIXELS = 32  # the command shows no image
+RETRAIN = "ignore published records, and train anew the runs whose code has changed"
+TIME = "a job's limit, as for sbatch, after which it is requeued; default: 4:00:00"
+TIMINGS = "add another machine's timings, from an export's predict.py"
 
 app = Typer(
     help="Under this budget, on these images, which classifier should I use?",
@@ -24,72 +54,6 @@ app = Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-def _path(text: str) -> str:
-    """On the command line, as in any command, relative paths start at the working folder."""
-    return str(Path(text).expanduser().absolute())
-
-
-def _study(text: str) -> str:
-    is_file = Path(text).name != text and Path(text).expanduser().exists()
-    return _path(text) if is_file or text.endswith((".yaml", ".yml")) else text
-
-
-def _data(text: str) -> str:
-    from cnnvit.study.datasets import NAMES
-
-    return text if text in NAMES else str(places.tidy(Path(_path(text))))
-
-
-def _cost(text: str) -> int:
-    """As the commands print it, or as in 1e6."""
-    return int(f"{float(text.replace(',', '')):.0f}")
-
-
-def _minutes(text: str) -> int:
-    """From each of sbatch's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
-    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text) or not text.strip("0:-"):
-        raise BadParameter(f"must be minutes, H:MM:SS or D-H, not {text!r}")
-    days, _, clock = text.rpartition("-")
-    parts = list(map(int, clock.split(":")))
-    hours, minutes, seconds = [*parts, 0, 0][:3] if days or len(parts) == 3 else [0, *parts, 0][:3]
-    total = 1440 * int(days or 0) + 60 * hours + minutes + -(-seconds // 60)
-    if total < 2:  # the warning before the end would come at the start
-        raise BadParameter(f"must be at least 2 minutes, and {text!r} is less")
-    return total
-
-
-def _option(value: str, text: str, *names: str, **checks: Any) -> Any:
-    return Option(*names, metavar=value, help=text, show_default=False, **checks)
-
-
-def _flag(name: str, text: str) -> Any:
-    return Option(name, help=text)
-
-
-StudyName = Annotated[str, Argument(parser=_study, help="a name in params/, or a YAML file")]
-PathName = Annotated[str, Argument(parser=_path)]
-Runs = Annotated[str | None, _option("DIR", "default: runs/", parser=_path)]
-Out = Annotated[str | None, _option("DIR", "default: reports/local/STUDY/", parser=_path)]
-Publish = Annotated[bool, _flag("--publish", "write report and records to reports/STUDY/")]
-Json = Annotated[bool, _flag("--json", "print it all as JSON")]
-OTHER_DATA = _option("PATH", "in place of the study's", parser=_data)
-Image = Annotated[str | None, _option("COLUMN", "of a table: the images' names")]
-Label = Annotated[str | None, _option("COLUMN", "of a table: the labels; or folder, or subfolder")]
-Group = Annotated[str | None, _option("COLUMN", "whose photos stay in one split; or folder")]
-Exclude = Annotated[list[str] | None, _option("LABEL", "leave it out; repeat for several")]
-Skip = Annotated[bool, _flag("--skip-broken", "leave out images that cannot be read")]
-RanOn = Annotated[
-    str | None, _option("PATH", "which it has run on; default: the last", parser=_data)
-]
-Quick = Annotated[bool, _flag("--quick", "screen the models, and fine-tune none")]
-Params = Annotated[int | None, _option("N", "a limit on the model, as in 5e6", parser=_cost)]
-FileMib = Annotated[float | None, _option("MIB", "a limit on its file")]
-Latency = Annotated[float | None, _option("MS", "a limit on one prediction here")]
-RETRAIN = "ignore published records, and train anew the runs whose code has changed"
-TIME = "a job's limit, as for sbatch, after which it is requeued; default: 4:00:00"
-TIMINGS = "add another machine's timings, from an export's predict.py"
 
 
 @app.command()
@@ -125,21 +89,23 @@ def run(
     max_params: Params = None,
     max_file_mib: FileMib = None,
     max_latency_ms: Latency = None,
+    normal: Normal = None,
+    max_miss: MaxMiss = None,
     runs: Runs = None,
     out: Out = None,
     publish: Publish = False,
-    jobs: Annotated[int | None, _option("N", "runs at once; default: automatic", min=1)] = None,
-    retrain: Annotated[bool, _flag("--retrain", RETRAIN)] = False,
-    slurm: Annotated[bool, _flag("--slurm", "submit the work to a cluster, and return")] = False,
-    partition: Annotated[str | None, _option("NAME", "default: the cluster's")] = None,
-    minutes: Annotated[int | None, _option("TIME", TIME, "--time", parser=_minutes)] = None,
-    gpus: Annotated[int | None, _option("N", "for each Slurm job; default: 0", min=0)] = None,
-    cpus: Annotated[int | None, _option("N", "for each Slurm job; default: 1", min=1)] = None,
+    jobs: Annotated[int | None, option("N", "runs at once; default: automatic", min=1)] = None,
+    retrain: Annotated[bool, flag("--retrain", RETRAIN)] = False,
+    slurm: Annotated[bool, flag("--slurm", "submit the work to a cluster, and return")] = False,
+    partition: Annotated[str | None, option("NAME", "default: the cluster's")] = None,
+    minutes: Annotated[int | None, option("TIME", TIME, "--time", parser=to_minutes)] = None,
+    gpus: Annotated[int | None, option("N", "for each Slurm job; default: 0", min=0)] = None,
+    cpus: Annotated[int | None, option("N", "for each Slurm job; default: 1", min=1)] = None,
 ) -> None:
     """Train, evaluate and time what a study lacks, then report."""
     _check_one_place(out, publish)
     flags = _reading(image, label, group, exclude, skip_broken)
-    flags |= _choosing(quick, max_params, max_file_mib, max_latency_ms)
+    flags |= _choosing(quick, max_params, max_file_mib, max_latency_ms, normal, max_miss)
     asked = _given(partition=partition, minutes=minutes, gpus=gpus, cpus=cpus)
     if asked and not slurm:
         raise Refusal("--partition, --time, --gpus and --cpus are for a cluster: add --slurm.")
@@ -171,7 +137,7 @@ def report(
     runs: Runs = None,
     out: Out = None,
     publish: Publish = False,
-    timings: Annotated[list[Path] | None, _option("FILE", TIMINGS)] = None,
+    timings: Annotated[list[Path] | None, option("FILE", TIMINGS)] = None,
 ) -> None:
     """Rebuild the report from records, without torch or the data."""
     _check_one_place(out, publish)
@@ -202,6 +168,8 @@ def status(
     max_params: Params = None,
     max_file_mib: FileMib = None,
     max_latency_ms: Latency = None,
+    normal: Normal = None,
+    max_miss: MaxMiss = None,
     runs: Runs = None,
 ) -> None:
     """Show where each run stands, and the time left. Before a screen, what it would take."""
@@ -210,7 +178,7 @@ def status(
     from cnnvit.study.load import load_study
 
     flags = _reading(image, label, group, exclude, skip_broken)
-    flags |= _choosing(quick, max_params, max_file_mib, max_latency_ms)
+    flags |= _choosing(quick, max_params, max_file_mib, max_latency_ms, normal, max_miss)
     print(*describe_study(load_study(study), Store(places.runs(runs)), data, flags), sep="\n")
 
 
@@ -219,9 +187,13 @@ def match(
     study: StudyName,
     arch: Annotated[str, Argument(help="the model to change")],
     free: Annotated[list[str], Argument(help="its arguments that may change, such as width depth")],
-    to: Annotated[str | None, _option("ARCH", "the model to match; default: the others")] = None,
-    params: Annotated[int | None, _option("N", "or this many parameters", parser=_cost)] = None,
-    macs: Annotated[int | None, _option("N", "or this many MACs, or both", parser=_cost)] = None,
+    to: Annotated[str | None, option("ARCH", "the model to match; default: the others")] = None,
+    params: Annotated[
+        int | None, option("N", "or this many parameters", parser=whole_number)
+    ] = None,
+    macs: Annotated[
+        int | None, option("N", "or this many MACs, or both", parser=whole_number)
+    ] = None,
     data: Annotated[str | None, OTHER_DATA] = None,
     runs: Runs = None,
 ) -> None:
@@ -235,13 +207,13 @@ def match(
 @app.command()
 def export(
     study: StudyName,
-    out: Annotated[str, _option("DIR", "a new folder", parser=_path)],
-    arch: Annotated[str | None, _option("NAME", "default: the selected model")] = None,
-    seed: Annotated[int | None, _option("N", "default: the best on validation images")] = None,
+    out: Annotated[str, option("DIR", "a new folder", parser=absolute_path)],
+    arch: Annotated[str | None, option("NAME", "default: the selected model")] = None,
+    seed: Annotated[int | None, option("N", "default: the best on validation images")] = None,
     data: RanOn = None,
-    dataset: Annotated[str | None, _option("NAME", "if the study has several")] = None,
-    int8: Annotated[bool, _flag("--int8", "the quantised file")] = False,
-    every: Annotated[bool, _flag("--all", "every run's files, to time elsewhere")] = False,
+    dataset: Annotated[str | None, option("NAME", "if the study has several")] = None,
+    int8: Annotated[bool, flag("--int8", "the quantised file")] = False,
+    every: Annotated[bool, flag("--all", "every run's files, to time elsewhere")] = False,
     runs: Runs = None,
 ) -> None:
     """Write a model as a folder that needs neither cnnvit nor torch."""
@@ -260,19 +232,41 @@ def export(
 
 @app.command()
 def predict(
-    folder: Annotated[Path, Argument(help="made by `cnnvit export`")],
+    folder: Export,
     images: Annotated[list[Path], Argument(help="files, or folders of them", readable=False)],
     as_json: Json = False,
+    as_csv: Annotated[bool, flag("--csv", "print a table, the doubtful images first")] = False,
+    heatmaps: Annotated[Path | None, option("DIR", "draw each answer's evidence there")] = None,
 ) -> None:
     """Label images with an exported model."""
-    from cnnvit.deploy.script import predict
+    from cnnvit.deploy.labelling import predict
 
-    raise Exit(predict(folder, images, as_json))
+    raise Exit(predict(folder, images, as_json, as_csv, heatmaps))
+
+
+@app.command()
+def score(
+    folder: Export,
+    data: Annotated[str, Argument(parser=data_source, help="labelled images, in any layout")],
+    against: Annotated[Path | None, option("OLD", "another export, to compare with")] = None,
+    image: Image = None,
+    label: Label = None,
+    group: Group = None,
+    exclude: Exclude = None,
+    skip_broken: Skip = False,
+    as_json: Json = False,
+) -> None:
+    """Score an exported model on all of a labelled set."""
+    from cnnvit.analysis.scoring import in_words
+    from cnnvit.api.score import score_export
+
+    found = score_export(folder, data, against, _reading(image, label, group, exclude, skip_broken))
+    print(json.dumps(found, indent=1) if as_json else "\n".join(in_words(found)))
 
 
 @app.command()
 def data(
-    path: Annotated[str, Argument(parser=_data)],
+    path: Annotated[str, Argument(parser=data_source)],
     image: Image = None,
     label: Label = None,
     group: Group = None,
@@ -306,10 +300,16 @@ def _reading(
 
 
 def _choosing(
-    quick: bool, params: int | None, file_mib: float | None, latency_ms: float | None
+    quick: bool,
+    params: int | None,
+    file_mib: float | None,
+    latency_ms: float | None,
+    normal: str | None,
+    max_miss: float | None,
 ) -> dict[str, Any]:
     """The study keys that these flags set."""
     limits = _given(max_params=params, max_file_mib=file_mib, max_latency_ms=latency_ms)
+    limits |= _given(normal=normal, max_miss=max_miss)
     return _given(selection=limits or None, screen={"quick": True} if quick else None)
 
 

@@ -14,6 +14,7 @@ from cnnvit.analysis.criteria import (
     sample,
     score_sample,
 )
+from cnnvit.analysis.inspection import pass_sample
 from cnnvit.analysis.intervals import Sample
 from cnnvit.analysis.runs import StudyRuns
 from cnnvit.analysis.selection import COLUMN, broken_limits, utilities
@@ -68,7 +69,8 @@ class Choice:
         small = eligible[eligible["file_mib"] <= SMALL_MIB]
         if small.empty or self.arch in small.index:
             return None
-        return str(small["balanced"].idxmax())
+        merits = [column for column in ("passed", "balanced") if column in small]
+        return str(small.nlargest(1, merits).index[0])
 
     @property
     def weights(self) -> dict[str, float]:
@@ -81,7 +83,10 @@ class Choice:
 
 
 def choose(runs: StudyRuns) -> Choice:
-    """Applies the study's limits, and then ranks by its weights or else by balanced accuracy."""
+    """Applies the study's limits, and then ranks by its weights or else by balanced accuracy.
+
+    With a normal class, the share of its images that pass takes the place of accuracy.
+    """
     rule = runs.study.selection
     unavailable = runs.unavailable()
     criteria = criteria_by_run(runs).groupby(level=0, sort=False).mean()
@@ -165,9 +170,16 @@ def _by_accuracy(choice: Choice) -> Outcome:
     for tier in scored_tiers:  # only its own choice goes on
         contenders = [a for a in contenders if a == tier.arch or a not in tier.runs.archs]
 
-    samples = {arch: balanced_on(runs, arch, rule.split, runs.variant(arch)) for arch in contenders}
+    if rule.normal is None:
+        measure = "balanced"
+        samples = {a: balanced_on(runs, a, rule.split, runs.variant(a)) for a in contenders}
+    else:
+        measure = "passed"
+        # Several may pass every normal image, and then the more accurate one leads.
+        contenders.sort(key=lambda arch: -choice.criteria["balanced"][arch])
+        samples = {arch: pass_sample(runs, arch, rule.split) for arch in contenders}
     costs = choice.criteria.drop(columns="latency_ms") if is_noisy(runs) else choice.criteria
-    outcome = rank_by_accuracy(samples, costs, metrics.guessing(runs.labels[rule.split, "clean"]))
+    outcome = rank_by_accuracy(samples, costs, by_guessing(runs), measure)
     if rule.ties == "most-accurate" and outcome.leads:
         outcome = replace(outcome, arch=outcome.leads[0].leader)
 
@@ -176,12 +188,22 @@ def _by_accuracy(choice: Choice) -> Outcome:
     return replace(outcome, tied=list(dict.fromkeys([*outcome.tied, *within])))
 
 
-def rank_by_accuracy(samples: Mapping[str, Sample], costs: pd.DataFrame, chance: float) -> Outcome:
+def by_guessing(runs: StudyRuns) -> float:
+    """What answers that ignore the image would get, in the measure that ranks the models."""
+    rule = runs.study.selection
+    if rule.normal is not None:
+        return rule.max_miss
+    return metrics.guessing(runs.labels[rule.split, "clean"])
+
+
+def rank_by_accuracy(
+    samples: Mapping[str, Sample], costs: pd.DataFrame, chance: float, measure: str = "balanced"
+) -> Outcome:
     """Takes the cheapest of the models that tie with the most accurate.
 
-    `samples` has each one's balanced accuracy, and `costs` a row for each.
+    `samples` has each one's `measure`, and `costs` a row for each.
     """
-    leads = [each for each in differences({"balanced": samples}) if each.is_best]
+    leads = [each for each in differences({measure: samples}) if each.is_best]
     if not leads:
         return Outcome(next(iter(samples), None))
     leader, best = leads[0].leader, leads[0].means[0]

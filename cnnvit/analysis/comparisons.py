@@ -49,6 +49,7 @@ MEASURES = {
     "clean": Measure("clean top-1", 2, 100, "%", most=1),
     "top5": Measure("top-5", 2, 100, "%", most=1),
     "balanced": Measure("balanced top-1", 2, 100, "%", most=1),
+    "passed": Measure("normal images passed", 2, 100, "%", most=1),
     "noise": Measure("noisy top-1", 2, 100, "%", most=1),
     "corruption": Measure("mean corruption top-1", 2, 100, "%", most=1),
     "ece": Measure("ECE", 4, most=1),

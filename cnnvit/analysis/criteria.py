@@ -9,6 +9,7 @@ import pandas as pd
 from cnnvit import metrics
 from cnnvit.analysis.chance import beats_chance
 from cnnvit.analysis.comparisons import MEASURES
+from cnnvit.analysis.inspection import pass_sample
 from cnnvit.analysis.intervals import (
     Sample,
     balanced_sample,
@@ -41,6 +42,8 @@ def criteria_by_run(runs: StudyRuns) -> pd.DataFrame:
             recall = metrics.class_accuracy(labels, correct[place], runs.dataset.classes)
             row = {column: values[place, 0] for column, values in resampled.items()}
             row |= {"balanced": np.nanmean(recall), "worst_recall": np.nanmin(recall)}
+            if runs.study.selection.normal is not None:
+                row["passed"] = pass_sample(runs, arch, split).per_seed[place]
             row |= {"params": record.completion.params, "macs": record.completion.macs}
             if arch in runs.timed:
                 row |= timing_figures(runs.timed[arch][place])

@@ -49,7 +49,9 @@ class Inspection:
     max_miss: float
     promised_miss: float  # above `max_miss` if there were too few held-out defects to show that
     held_out_defects: int
-    margin: float  # by which the normal class's logit must lead for an image to pass
+    offsets: list[float]  # added to the logits, they make the normal class the largest if it passes
+    predictions: Array  # of the test images, with those offsets
+    top1: float  # of those predictions
     passed: Rate  # of the normal images
     missed: Rate  # of the others
     curve: pd.DataFrame  # `missed` and `passed` at each `margin`, from the strictest
@@ -102,13 +104,18 @@ def inspect_run(runs: StudyRuns, run: ScoredRun, variant: str) -> Inspection | N
     test = _needed(answers_on(runs, run, variant, "test"), run)
     margins = normal_margins(test.logits, normal)
     is_normal = test.labels == normal
-    passes = margins > limit.margin
+    offsets = np.zeros(runs.dataset.classes)
+    offsets[normal] = -limit.margin
+    predictions = (test.logits + offsets).argmax(axis=1)
+    passes = predictions == normal
     return Inspection(
         normal=runs.data.classes[normal],
         max_miss=max_miss,
         promised_miss=limit.miss_rate,
         held_out_defects=int(np.count_nonzero(held.labels != normal)),
-        margin=limit.margin,
+        offsets=offsets.tolist(),
+        predictions=predictions,
+        top1=float(np.mean(predictions == test.labels)),
         passed=rate_of(passes[is_normal], test.groups[is_normal]),
         missed=rate_of(passes[~is_normal], test.groups[~is_normal]),
         curve=_trade_off(margins, is_normal),

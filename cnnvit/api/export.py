@@ -1,38 +1,32 @@
 """`cnnvit export`: a folder that predicts and times without cnnvit or torch."""
 
-import inspect
-import json
-import re
 import shutil
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from importlib import import_module
+from itertools import product
 from pathlib import Path
 from shlex import quote
 
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.runs import ScoredRun, StudyRuns
+from cnnvit.api.export_folder import standalone_script, write_folder
 from cnnvit.api.reuse import adopt
 from cnnvit.data.changes import todays_class_names
-from cnnvit.data.dataset import fetch_images
-from cnnvit.data.pixels import READING
-from cnnvit.deploy import script
+from cnnvit.data.dataset import Dataset, fetch_images
+from cnnvit.deploy.classifier import SCRIPT
 from cnnvit.errors import Refusal, counted, nearest, writing
 from cnnvit.evaluation.review import check
-from cnnvit.records.formats import ExportRecord
+from cnnvit.evaluation.scorer import open_own_split
 from cnnvit.records.resolved import source_of
 from cnnvit.records.run import WEIGHTS
 from cnnvit.records.store import Store
 from cnnvit.records.verify import without_weights
 from cnnvit.report.answer import recommendation
-from cnnvit.report.card import model_card
-from cnnvit.study.datasets import NAMES
 from cnnvit.study.identity import Job
 from cnnvit.study.schema import FROZEN, Selection, Study
 from cnnvit.study.stages import all_stages
-
-CARD = "README.md"
 
 
 def export_one(
@@ -65,15 +59,21 @@ def export_one(
     study = _make_files(study, store, [job], (runtime,))
     (runs,) = _on(collect(study, store), job.dataset.name)
     (record,) = (run for run in runs.records[arch] if run.job.seed == job.seed)
-    failure = _export_of(store, record, runtime).failure
+    record = _with_export(store, record, runtime)
+    failure = record.exports[runtime].failure
     if failure:
         advice = " Leave out --int8 to get the fp32 file." if int8 else ""
         raise Refusal(f"{job.title} has no {runtime} file: {failure}.{advice}")
-    _write(out, store, {"": (runs, record, runtime)})
+    with _staging(out) as folder:
+        promised = write_folder(folder, runs, record, runtime, _images(study, store, job))
     done = f"Exported {job.title} ({runtime}), trained on {source_of(job.dataset)}."
     if arch != chosen:
         done += " It is not the study's choice."
-    return [*told, *verdict, f"{done} Try: cnnvit predict {quote(str(out))} IMAGE"]
+    return [
+        *told,
+        *dict.fromkeys([*verdict, *promised]),
+        f"{done} Try: cnnvit predict {quote(str(out))} IMAGE",
+    ]
 
 
 def _under_todays_names(study: Study) -> tuple[Study, list[str]]:
@@ -108,13 +108,15 @@ def _trained_part(study: Study, store: Store, arch: str) -> Study:
     least = {"sweep": (), "corruptions": False, "official_corruptions": None}
     evaluation = study.evaluation.model_copy(update=least | {"adaptation_images": 0})
     changes = {"models": {arch: study.models[arch]}, "seeds": seeds, "evaluation": evaluation}
-    return study.model_copy(update=changes | {"selection": Selection(), "budget": None})
+    rule = Selection(normal=study.selection.normal, max_miss=study.selection.max_miss)
+    return study.model_copy(update=changes | {"selection": rule, "budget": None})
 
 
 def export_all(study: Study, store: Store, out: Path, dataset: str | None) -> list[str]:
     """Every run in each of the study's exported runtimes, to be timed on another machine."""
     _check(out)
-    if not (runtimes := study.evaluation.exports):
+    runtimes = study.evaluation.exports
+    if not runtimes:
         raise Refusal(f"{study.path}: evaluation.exports is empty. Write [onnx] or [onnx, int8].")
     study, told = _under_todays_names(study)
     told += adopt(store, store.possible_jobs(study))
@@ -122,16 +124,20 @@ def export_all(study: Study, store: Store, out: Path, dataset: str | None) -> li
     _make_files(study, store, [run.job for e in chosen for run in e.all_records], runtimes)
     folders: dict[str, tuple[StudyRuns, ScoredRun, str]] = {}
     for runs in _on(collect(study, store), dataset):
-        for record, runtime in ((run, r) for run in runs.all_records for r in runtimes):
-            failure = _export_of(store, record, runtime).failure
+        for run, runtime in product(runs.all_records, runtimes):
+            record = _with_export(store, run, runtime)
+            failure = record.exports[runtime].failure
             if failure:
                 told.append(f"{record.job.title} has no {runtime} file: {failure}.")
             else:
                 folders[f"{record.job.spec.folder_name}-{runtime}"] = runs, record, runtime
     if not folders:
         raise Refusal("\n".join(told))
-    _write(out, store, folders)
-    advice = f"On the target machine, in that folder: python {script.SCRIPT} --time timings.json"
+    with _staging(out) as scratch:
+        for name, (runs, record, runtime) in folders.items():
+            write_folder(scratch / name, runs, record, runtime, dataset=None)
+        (scratch / SCRIPT).write_bytes(standalone_script())
+    advice = f"On the target machine, in that folder: python {SCRIPT} --time timings.json"
     return [*told, f"Exported {counted(len(folders), 'file')}. {advice}"]
 
 
@@ -169,14 +175,12 @@ def _make_files(study: Study, store: Store, jobs: list[Job], runtimes: tuple[str
             raise Refusal(without_weights(run))
         from cnnvit.deploy.exports import export_runs  # ONNX takes seconds to import
 
-        if job.dataset.path:
-            with suppress(Refusal):  # an fp32 file can be made without them
-                fetch_images(job.dataset, study)
+        _images(study, store, job)  # into the cache. An fp32 file can be made without them.
         list(export_runs([(job, store.writable(job))]))
     return study
 
 
-def _export_of(store: Store, record: ScoredRun, runtime: str) -> ExportRecord:
+def _with_export(store: Store, record: ScoredRun, runtime: str) -> ScoredRun:
     run = store.find(record.job)
     export = run.export(runtime)
     if not export or run.lacks_file(runtime):
@@ -184,60 +188,25 @@ def _export_of(store: Store, record: ScoredRun, runtime: str) -> ExportRecord:
             f"An {runtime} file of {record.job.title} needs the images that it was trained on, and "
             "those are not here. `cnnvit run` the study with their --data first."
         )
-    return export
+    return replace(record, exports=record.exports | {runtime: export})
 
 
-def _write(out: Path, store: Store, folders: dict[str, tuple[StudyRuns, ScoredRun, str]]) -> None:
+def _images(study: Study, store: Store, job: Job) -> Dataset | None:
+    """Those that the run was trained on, if they can be had."""
+    with suppress(Refusal):
+        if job.dataset.path:
+            fetch_images(job.dataset, study)
+    with suppress(Refusal):
+        return open_own_split(job, store.find(job))
+    return None
+
+
+@contextmanager
+def _staging(out: Path) -> Iterator[Path]:
+    """A folder whose files are moved to `out` once they are all written."""
     out.parent.mkdir(parents=True, exist_ok=True)
     with writing(out), tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch:
-        for name, (runs, record, runtime) in folders.items():
-            export = _export_of(store, record, runtime)
-            record = replace(record, exports=record.exports | {runtime: export})
-            about = _about(runs, record, runtime)
-            folder = Path(scratch, name)
-            folder.mkdir(exist_ok=True)
-            shutil.copyfile(store.find(record.job).export_file(runtime), folder / script.MODEL)
-            (folder / script.SCRIPT).write_bytes(standalone_script())
-            (folder / script.ABOUT).write_bytes(about.encode())
-            (folder / CARD).write_bytes(model_card(runs, record, runtime).encode())
-        Path(scratch, script.SCRIPT).write_bytes(standalone_script())
+        yield Path(scratch)
         out.mkdir(exist_ok=True)
         for made in list(Path(scratch).iterdir()):
             shutil.move(made, out)
-
-
-def standalone_script() -> bytes:
-    """The script, with the source of each module of cnnvit in place of its import."""
-
-    def source(found: re.Match[str]) -> str:
-        return inspect.getsource(import_module(found[1])) + "\n"
-
-    imports = r"^from (cnnvit\S+) import (?:\([^)]*\)|.*)$"
-    return re.sub(imports, source, inspect.getsource(script), flags=re.MULTILINE).encode()
-
-
-def _about(runs: StudyRuns, record: ScoredRun, runtime: str) -> str:
-    job, export = record.job, record.exports[runtime]
-    done = record.completion
-    steps = job.spec.recipe.fed(done.normalisation).model_dump(
-        include={"image_size", "mean", "std"}
-    )
-    # Built-in data reads the same either way, so its models get today's conversion.
-    steps["reading"] = READING if job.dataset.name in NAMES else done.data.reading
-    steps["depth"] = done.data.depth
-    about = {
-        "format": script.FORMAT,
-        "study": runs.study.name,
-        "arch": job.arch,
-        "seed": job.seed,
-        "run": job.spec.id,
-        "runtime": runtime,
-        "sha256": export.checksum,
-        "preprocessing": steps,
-        # An fp32 file that could not be scored gives the logits that PyTorch does.
-        "temperature": record.temperatures.get(runtime, record.temperatures["base"]),
-        "log_prior": done.log_prior or 0,
-        "timing": runs.study.evaluation.timing.model_dump(),
-        "classes": runs.data.classes,
-    }
-    return json.dumps(about, indent=1, ensure_ascii=False) + "\n"

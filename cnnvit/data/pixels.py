@@ -58,6 +58,18 @@ def picture(
     """
     data = file.read_bytes() if isinstance(file, Path) else file.read()
     image, orientation = _open(data)
+    return _converted(image, orientation, data, reading, depth)
+
+
+def as_rgb(image: Image.Image, reading: int = READING, depth: int | None = None) -> Image.Image:
+    """As `picture`, for an image that Pillow has opened or made."""
+    image.load()
+    return _converted(image, _orientation_of(image), b"", reading, depth)
+
+
+def _converted(
+    image: Image.Image, orientation: Any, data: bytes, reading: int, depth: int | None
+) -> Image.Image:
     if image.mode[0] in "IF":  # deep grey, which Pillow would clip to white
         image = _eight_bits(image, data, reading, depth)
     if image.has_transparency_data and reading > 1:
@@ -84,9 +96,13 @@ def _open(data: bytes) -> tuple[Image.Image, Any]:
     if max(image.size) > LONGEST_SIDE:
         raise ValueError(f"it has a side of {max(image.size):,} pixels, over {LONGEST_SIDE:,}")
     image.load()  # which turns a TIFF upright
+    return image, _orientation_of(image)
+
+
+def _orientation_of(image: Image.Image) -> Any:
     with suppress(Exception):  # Pillow raises many kinds here
-        return image, image.getexif()[ORIENTATION]
-    return image, _orientation(image.info.get("exif", b""))
+        return image.getexif()[ORIENTATION]
+    return _orientation(image.info.get("exif", b""))
 
 
 def _orientation(exif: bytes) -> int | None:

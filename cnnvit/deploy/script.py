@@ -1,5 +1,7 @@
 """Labels images with the exported model beside this file, or times the models beside it.
 
+In a program of your own: from predict import Classifier
+
 It needs only: pip install onnxruntime numpy pillow
 HEIC photos also need pillow-heif, whose wheels are under the GPL.
 """
@@ -7,125 +9,29 @@ HEIC photos also need pillow-heif, whose wheels are under the GPL.
 # This file is an export's predict.py. There, each of cnnvit's modules that it imports is written
 # out in full, so an export needs no cnnvit and cannot drift from how it was trained and timed.
 
-import hashlib
 import json
 import os
 import platform
 import re
 import sys
-from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cnnvit.data.pixels import SUFFIXES, UNREADABLE, is_litter, normalised, picture, resize
+from cnnvit.deploy.classifier import ABOUT, MODEL, open_session, read_export
+from cnnvit.deploy.labelling import predict
 from cnnvit.stopwatch import TURNS, Model, own_peak_mib, take_turns
 
-# ONNX Runtime sends usage data to Microsoft unless this is set before it is first imported.
-# cnnvit does the same as it loads, but an export runs without cnnvit.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-FORMAT = 1
-MODEL, ABOUT, SCRIPT = "model.onnx", "model.json", "predict.py"
-READERS = min(8, os.cpu_count() or 1)  # each may hold a whole photo
+TIMINGS_FORMAT = 1
 
 
 def open_model(file: Path | bytes, threads: int = 0, spin: bool = True) -> Model:
-    """With 0 threads, ONNX Runtime chooses. Without `spin`, idle ones leave their cores."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    if not spin:
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    session = open_session(file, threads, spin)
     return lambda images: session.run(None, {"images": images})[0]
-
-
-def read_export(folder: Path) -> dict[str, Any]:
-    if not (folder / ABOUT).is_file():
-        raise SystemExit(f"{folder} has no {ABOUT}. Use the folder of one exported model.")
-    try:
-        about = json.loads((folder / ABOUT).read_bytes())
-        if about["format"] > FORMAT:
-            raise SystemExit(f"{folder} comes from a newer cnnvit. Use the {SCRIPT} in it.")
-        if hashlib.sha256((folder / MODEL).read_bytes()).hexdigest() == about["sha256"]:
-            return about
-        problem = f"{MODEL} is not the file that {ABOUT} describes"
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        problem = str(error)
-    raise SystemExit(f"{folder} is damaged ({problem}). Copy or export it again.")
-
-
-def _images(paths: Sequence[Path]) -> Iterator[Path]:
-    """Each file, and the images in each folder. A folder without any is yielded itself."""
-    for path in paths:
-        inside = []
-        for folder, _, names in os.walk(path, followlinks=True):
-            for name in names:
-                file = Path(folder, name)
-                if name.lower().endswith(SUFFIXES) and not is_litter(file.relative_to(path).parts):
-                    inside.append(file)
-        yield from sorted(inside) or [path]
-
-
-def _pixels(path: Path, steps: dict[str, Any]) -> Any:
-    if path.is_dir():
-        raise ValueError("there is no image in this folder")
-    image = picture(path, steps.get("reading", 1), steps.get("depth"))
-    return resize(image, steps["image_size"])
-
-
-def _classify(model: Model, about: dict[str, Any], pixels: Any) -> tuple[str, float]:
-    """One image at a time: under dynamic int8, an image's logits depend on its batch."""
-    steps = about["preprocessing"]
-    (logits,) = model(normalised(pixels[None], steps["mean"], steps["std"])).astype(float)
-    best = logits.argmax()
-    log_odds = logits / about["temperature"] + about.get("log_prior", 0)
-    confidence = np.exp(log_odds[best] - np.logaddexp.reduce(log_odds))
-    return about["classes"][best], float(confidence)
-
-
-def predict(folder: Path, paths: Sequence[Path], as_json: bool) -> int:
-    """Prints the labels, and returns the exit status: 1 if a file could not be read."""
-    about = read_export(folder)
-    steps = about["preprocessing"]
-
-    model = open_model(folder / MODEL, spin=False)
-
-    # Images are decoded a few ahead of the model.
-    readers = ThreadPoolExecutor(READERS)
-    readings = ((path, readers.submit(_pixels, path, steps)) for path in _images(paths))
-    ahead = deque(islice(readings, 4 * READERS))
-
-    width = max(map(len, ["label", *about["classes"]]))
-    if not as_json:
-        print(f"{'label':{width}}  confidence  path")
-    rows = []
-    status = 0
-    while ahead:
-        path, reading = ahead.popleft()
-        ahead.extend(islice(readings, 1))
-        try:
-            pixels = reading.result()
-        except UNREADABLE as error:
-            print(f"{path}: {getattr(error, 'strerror', None) or error}", file=sys.stderr)
-            status = 1
-            continue
-        label, confidence = _classify(model, about, pixels)
-        rows.append({"path": str(path), "label": label, "confidence": round(confidence, 6)})
-        if not as_json:
-            print(f"{label:{width}}  {confidence:10.3f}  {path}")
-    if as_json:
-        print(json.dumps(rows, indent=1))
-    return status
 
 
 def memory_mib(file: Path, size: int, threads: int) -> float | None:
@@ -149,7 +55,10 @@ def time_exports(folder: Path, name: str | None) -> dict[str, Any]:
     import onnxruntime
 
     folders = sorted(file.parent for file in folder.glob(f"*/{ABOUT}")) or [folder]
-    abouts = [read_export(each) for each in folders]
+    try:
+        abouts = [read_export(each) for each in folders]
+    except (OSError, ValueError) as error:
+        raise SystemExit(str(error)) from None
     files = [each / MODEL for each in folders]
     sizes = [about["preprocessing"]["image_size"] for about in abouts]
     settings = abouts[0]["timing"]
@@ -158,11 +67,12 @@ def time_exports(folder: Path, name: str | None) -> dict[str, Any]:
     openers = [partial(open_model, file, threads) for file in files]
     timings = take_turns(openers, sizes, settings["warmups"], settings["repeats"])
     for about, file, size, timing in zip(abouts, files, sizes, timings, strict=True):
-        timing |= {key: about[key] for key in ("run", "runtime", "sha256")}
+        timing |= {"run": about["run"], "runtime": about["runtime"]}
+        timing["sha256"] = about.get("recorded_sha256", about["sha256"])
         timing["memory_mib"] = memory_mib(file, size, threads)
         print(f"{np.median(timing['samples_ms']):10.3f} ms  {file.parent.name}")
     return {
-        "format": FORMAT,
+        "format": TIMINGS_FORMAT,
         "hardware": {"cpu": name or _machine_name(), "cores": os.cpu_count() or 1},
         "versions": {"python": platform.python_version(), "onnxruntime": onnxruntime.__version__},
         "measured": datetime.now(UTC).isoformat(timespec="milliseconds"),
@@ -176,7 +86,9 @@ def main() -> int:
 
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("images", nargs="*", type=Path, help="files, or folders of them")
-    parser.add_argument("--json", action="store_true", help="print the labels as JSON")
+    parser.add_argument("--json", action="store_true", help="print the answers as JSON")
+    parser.add_argument("--csv", action="store_true", help="print a table, the doubtful ones first")
+    parser.add_argument("--heatmaps", type=Path, metavar="DIR", help="draw the evidence there")
     parser.add_argument("--time", type=Path, metavar="FILE", help="write timings to this JSON file")
     parser.add_argument("--name", help="what the report calls this machine; default: its CPU")
     parser.add_argument("--memory", nargs=3, help=argparse.SUPPRESS)
@@ -190,7 +102,7 @@ def main() -> int:
     elif bool(options.time) == bool(options.images):
         parser.error("give either images or --time FILE")
     elif options.images:
-        return predict(folder, options.images, options.json)
+        return predict(folder, options.images, options.json, options.csv, options.heatmaps)
     elif options.time.suffix != ".json" or options.time.name == ABOUT:
         parser.error("--time takes the JSON file to write, such as timings.json")
     elif not os.access(options.time.absolute().parent, os.W_OK):

@@ -6,19 +6,21 @@ from shlex import quote
 import numpy as np
 
 from cnnvit import metrics
-from cnnvit.analysis.choice import Choice, choose, is_noisy
+from cnnvit.analysis.choice import Choice, by_guessing, choose, is_noisy
 from cnnvit.analysis.comparisons import MEASURES, Difference
+from cnnvit.analysis.inspection import Inspection, inspection
 from cnnvit.analysis.intervals import ALPHA
 from cnnvit.analysis.runs import MATCHED, StudyRuns
 from cnnvit.analysis.tables import RUNTIMES
+from cnnvit.analysis.thresholds import defects_needed
 from cnnvit.errors import counted
 from cnnvit.records.formats import TimingRecord
 from cnnvit.records.timings import setting
 from cnnvit.report.display import Paragraph, listing
 from cnnvit.report.expectation import cautions, is_ready, not_ready, what_to_expect
 from cnnvit.study.datasets import is_other_data
+from cnnvit.study.schema import SMALL_MIB
 
-BALANCED = MEASURES["balanced"]
 CRITERIA = {
     "clean": "clean accuracy",
     "noise": "noisy accuracy",
@@ -55,7 +57,10 @@ def answer(choice: Choice) -> Iterator[Paragraph]:
     else:
         yield Paragraph(" ".join(sentences), "answer")
     if choice.arch:
-        yield Paragraph(" ".join(what_to_expect(choice, choice.arch)))
+        expected = [*what_to_expect(choice, choice.arch), *how_it_is_made(runs, choice.arch)]
+        for part in (expected, list(passing(runs, choice.arch)), list(small_alternative(choice))):
+            if part:
+                yield Paragraph(" ".join(part))
     for name, tier in choice.tiers.items():
         yield Paragraph(" ".join([f"Within {name}:", *_verdict(tier)]), "item")
     of_tiers = [told for tier in choice.tiers.values() for told in _timing(tier)]
@@ -64,6 +69,72 @@ def answer(choice: Choice) -> Iterator[Paragraph]:
         yield Paragraph(" ".join(unsaid))
     for caution in cautions(runs):
         yield Paragraph(caution, "note")
+
+
+def how_it_is_made(runs: StudyRuns, arch: str) -> Iterator[str]:
+    entry = runs.study.models[arch]
+    if entry.teacher:
+        teacher = entry.teacher.label or entry.teacher.model
+        yield f"It was taught by {teacher}, which it does not need once it is trained."
+    if entry.int8:
+        yield "It ships as an int8 file, since only that meets the limits."
+    elif runs.study.runtime_of(arch) == "int8":
+        yield "It ships as an int8 file."
+
+
+def passing(runs: StudyRuns, arch: str) -> Iterator[str]:
+    """Nothing, unless the study has a normal class."""
+    found = inspection(runs, arch)
+    if found:
+        yield from describe_inspection(found)
+
+
+def describe_inspection(found: Inspection) -> Iterator[str]:
+    normal, limit = f'"{found.normal}"', f"{100 * found.max_miss:g}%"
+    defects = counted(found.held_out_defects, "held-out image")
+    if found.promised_miss <= found.max_miss:
+        yield (
+            f"The export lets under {limit} of the images that are not {normal} pass as {normal}, "
+            f"with 95% confidence, judging by {defects} of that kind."
+        )
+    else:
+        yield (
+            f"There are too few images to promise that under {limit} of those that are not "
+            f"{normal} pass as {normal}. That takes {defects_needed(found.max_miss):,} unrelated "
+            f"held-out ones. The export misses none of the {defects} that it has, which promises "
+            f"only a rate under {found.promised_miss:.1%}."
+        )
+    if found.passed.images:
+        yield f"Of {found.passed.images:,} {normal} test images, it passes {found.passed}."
+    if found.missed.images:
+        yield f"Of the {found.missed.images:,} other test images, it misses {found.missed}."
+    yield f"With that threshold, {found.top1:.1%} of all its labels are right."
+
+
+def small_alternative(choice: Choice) -> Iterator[str]:
+    """Nothing, unless a screen has kept a small model beside a larger choice."""
+    runs, small, chosen = choice.runs, choice.small, choice.arch
+    if not (small and chosen):
+        return
+    sizes = choice.criteria["file_mib"]
+    yield (
+        f"The best model under {SMALL_MIB} MiB is {runs.label(small)}, at {sizes[small]:.1f} MiB "
+        f"against {sizes[chosen]:.1f}."
+    )
+    ours, theirs = (runs.scores(arch, variant=runs.variant(arch)) for arch in (small, chosen))
+    yield f"It gets {ours.mean():.1%} of the test images right, against {theirs.mean():.1%}."
+    own, other = inspection(runs, small), inspection(runs, chosen)
+    if own and other and own.passed.images:
+        yield (
+            f'It passes {own.passed.share:.1%} of the "{own.normal}" ones, against '
+            f"{other.passed.share:.1%}."
+        )
+    if runs.study.models[small].head == "frozen":
+        without = " and without --quick" if _is_quick(runs) else ""
+        yield f"With --max-file-mib {SMALL_MIB}{without}, the best model would teach a small one."
+    path = runs.study.path
+    study = path.stem if path.parent.name == "params" else path.name
+    yield f"To take it: cnnvit export {quote(study)} --arch {quote(small)} --out small-model"
 
 
 def in_short(choice: Choice) -> str:
@@ -194,15 +265,19 @@ def _scores(choice: Choice) -> Iterator[str]:
 
 def _accuracies(choice: Choice) -> Iterator[str]:
     outcome, runs, label = choice.outcome, choice.runs, choice.runs.label
-    split = runs.study.selection.split
+    rule = runs.study.selection
     shown = next((lead for lead in outcome.leads if lead.rival == outcome.arch), outcome.leads[0])
-    ours, theirs = map(BALANCED.value, shown.means)
+    measure = MEASURES[shown.measure]
+    ours, theirs = map(measure.value, shown.means)
+    name = "balanced accuracy (the mean over classes)"
+    if rule.normal is not None:
+        name = f'the share of "{rule.normal}" passed at {100 * rule.max_miss:g}% of misses'
     yield (
-        f"In balanced accuracy (the mean over classes) on {split} images, {label(shown.leader)} "
-        f"has {ours} and {label(shown.rival)} {theirs}, a gap of {BALANCED.gap(shown.interval)}."
+        f"In {name} on {rule.split} images, {label(shown.leader)} has {ours} and "
+        f"{label(shown.rival)} {theirs}, a gap of {measure.gap(shown.interval)}."
     )
     if shown.rival == outcome.arch:
-        most = min(shown.interval.high, 1 - metrics.guessing(runs.labels[split, "clean"]))
+        most = min(shown.interval.high, 1 - by_guessing(runs))
         yield f"So taking {label(shown.rival)} may cost up to {100 * most:.1f} points."
     if shown.is_tie and runs.study.selection.ties == "cheapest":
         yield from _why_tied(shown)
@@ -212,7 +287,7 @@ def _accuracies(choice: Choice) -> Iterator[str]:
             f"{_costs(choice)}. To take that, add --arch {quote(str(outcome.cheapest))} to "
             "`cnnvit export`."
         )
-    behind = [f"{label(each.rival)} ({BALANCED.value(each.means[1])})" for each in outcome.unproven]
+    behind = [f"{label(each.rival)} ({measure.value(each.means[1])})" for each in outcome.unproven]
     if behind:
         yield f"Not proven worse, but too far behind to take: {listing(behind)}."
 
@@ -250,5 +325,10 @@ def _candidates(runs: StudyRuns) -> Iterator[str]:
     missing = [each.label for each in candidates if each.fate == "not loaded"]
     if missing:
         yield f"Not tried, as the weights could not be loaded: {listing(missing)}."
-    if candidates and all(entry.head == "frozen" for entry in runs.study.models.values()):
+    if _is_quick(runs):
         yield "This was a quick run. Without --quick, the best model is also fine-tuned."
+
+
+def _is_quick(runs: StudyRuns) -> bool:
+    heads = {entry.head for entry in runs.study.models.values()}
+    return bool(runs.study.candidates) and heads == {"frozen"}

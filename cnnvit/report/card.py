@@ -1,16 +1,19 @@
 """The model card of one exported file."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
 from cnnvit import metrics
-from cnnvit.analysis.calibration import threshold_for
+from cnnvit.analysis.inspection import rate_of
 from cnnvit.analysis.results import summarise, timing_table
 from cnnvit.analysis.runs import ScoredRun, StudyRuns
+from cnnvit.analysis.statuses import NEVER, Refusals, Statuses
 from cnnvit.analysis.tables import RUNTIMES
-from cnnvit.report.answer import recommendation
+from cnnvit.errors import counted
+from cnnvit.report.answer import describe_inspection, recommendation
 from cnnvit.report.display import Table, flat, markdown_text
 from cnnvit.stopwatch import BATCH
 from cnnvit.study.datasets import CREDITS
@@ -28,23 +31,36 @@ SPEED = {
 USE = """\
 ```sh
 pip install onnxruntime numpy pillow
-python predict.py IMAGE_OR_FOLDER...    # add --json for JSON
+python predict.py IMAGE_OR_FOLDER...    # also --json, --csv and --heatmaps DIR
+```
+
+```python
+from predict import Classifier  # the file in this folder
+
+classifier = Classifier("THIS_FOLDER")  # once; threads may share it
+(answer,) = classifier.predict(["photo.jpg"])  # paths, bytes, PIL images or arrays
+print(answer["label"], answer["confidence"], answer["status"], answer["probabilities"])
 ```
 
 `model.onnx` maps `images`, (batch, 3, {size}, {size}) float32, to `logits`. Turn an image upright,
 convert it to RGB, resize it bicubically to that square without cropping, divide by 255, subtract
-`mean` and divide by `std`. The answer is the largest logit. Its confidence is from the softmax of
-`logits / temperature + log_prior`. Those values and the class names are in `model.json`. For
-transparency and grey of over 8 bits, follow `decode` in `predict.py`."""
+`mean` and divide by `std`. The probabilities are the softmax of `(logits + offsets) / temperature`,
+and the label is the likeliest class. Those values and the class names are in `model.json`. For the
+status, for transparency and for grey of over 8 bits, follow `Classifier` in `predict.py`."""
 LIMITS = (
-    "It names one of its classes for any image, even one of something else. The results and the "
-    "confidence hold only for images like those it was tested on."
+    "The label is always one of its classes, even for an image of something else, so read the "
+    "status too. The rates hold only for images like those it was tested on, with the classes "
+    "about as frequent. Check them on new images from time to time, with `cnnvit score`."
 )
 
 
-def model_card(runs: StudyRuns, run: ScoredRun, runtime: str) -> str:
+def model_card(
+    runs: StudyRuns, run: ScoredRun, runtime: str, statuses: Statuses, refusals: Refusals | None
+) -> str:
     study, arch = runs.study, run.job.arch
     chosen, verdict = recommendation(runs)
+    promised = list(promises(statuses, refusals))
+    verdict = [paragraph for paragraph in verdict if paragraph not in promised]
     if arch != chosen:
         verdict.insert(0, f"This file is {runs.label(arch)}, which is not the study's choice.")
 
@@ -54,10 +70,85 @@ def model_card(runs: StudyRuns, run: ScoredRun, runtime: str) -> str:
         parts.append(f"> {markdown_text(study.note)}")
     parts += ["## The study's verdict", *map(markdown_text, verdict)]
     parts += ["## Use", USE.format(size=run.job.spec.recipe.image_size)]
-    parts += ["## Measured results", *_results(runs, run, runtime), *_speed(runs, run, runtime)]
+    parts += ["## When to trust an answer", *_statuses(run, statuses, refusals)]
+    parts += ["## Measured results", *_results(runs, run, runtime, statuses)]
+    parts += _speed(runs, run, runtime)
     parts += ["## Licence", markdown_text(" ".join(_licence(runs, run)))]
     parts += ["## Limits", LIMITS]
     return "\n\n".join(part.strip() for part in parts) + "\n"
+
+
+def promises(statuses: Statuses, refusals: Refusals | None) -> Iterator[str]:
+    """A paragraph for each limit, with what it did on the test images."""
+    if statuses.inspection:
+        yield " ".join(describe_inspection(statuses.inspection))
+    yield " ".join(_unsure(statuses))
+    yield " ".join(_unfamiliar(refusals))
+
+
+def _unsure(statuses: Statuses) -> Iterator[str]:
+    sure, test = statuses.sure, statuses.test
+    if sure is None or test is None:
+        yield "No answer is marked unsure, because that needs the images and they were not used."
+        return
+    held_out = counted(statuses.held_out_images, "held-out image")
+    provable = math.ceil(1000 * sure.error_rate - 1e-9) / 1000
+    if statuses.min_confidence == NEVER:
+        yield (
+            f"Every answer is marked unsure: {held_out} are too few, or the model is too often "
+            f"wrong, to promise the {1 - sure.wanted:.1%} that evaluation.target_accuracy asks "
+            f"for. The most that can be promised is {1 - provable:.1%}. Add images, or lower or "
+            "remove that key, and run and export the study again."
+        )
+        return
+    yield f"An answer is unsure if its confidence is under {sure.confidence:.3f}."
+    if not sure.is_as_wanted:
+        yield f"{held_out} are too few to promise half the model's own rate of errors."
+    yield (
+        f"Under {provable:.1%} of the ok answers are wrong, with 95% confidence, judging by "
+        f"{held_out}."
+    )
+    is_sure = test["confidence"] >= statuses.min_confidence
+    yield f"Of the test images, {1 - is_sure.mean():.1%} are unsure."
+    if is_sure.any():
+        wrong = rate_of(~test["correct"][is_sure].to_numpy(), test["group"][is_sure].to_numpy())
+        yield f"Of the others, {wrong} are wrong, against {1 - test['correct'].mean():.1%} of all."
+
+
+def _unfamiliar(refusals: Refusals | None) -> Iterator[str]:
+    if refusals is None:
+        yield (
+            "No answer is marked unfamiliar, because that needs the training images and they were "
+            "not used. To get it, export this one model where its images are."
+        )
+        return
+    yield (
+        "An image is unfamiliar if it is unlike the training images. That turns away "
+        f"{refusals.own} of the test images."
+    )
+    if refusals.unseen_classes:
+        caught = np.mean(list(refusals.unseen_classes.values()))
+        yield (
+            f"It catches {caught:.0%} of a new class of the same kind, as measured by leaving out "
+            f"each of {len(refusals.unseen_classes)} classes in turn."
+        )
+
+
+def _statuses(run: ScoredRun, statuses: Statuses, refusals: Refusals | None) -> Iterator[str]:
+    yield from map(markdown_text, promises(statuses, refusals))
+    if refusals and refusals.unseen_classes:
+        if run.job.spec.head != "frozen":
+            yield "The network itself was trained on those classes, so expect less on a new one."
+        caught = {name: f"{share:.0%}" for name, share in refusals.unseen_classes.items()}
+        yield str(Table(pd.DataFrame(caught.items(), columns=["Class left out", "Caught"])))
+    if run.completion.log_prior:
+        yield (
+            "The probabilities treat all classes as equally common, as the label does. For "
+            "probabilities at the training images' frequencies, multiply by `exp(log_prior)` from "
+            "`model.json`, and scale them to sum to 1."
+        )
+    if statuses.inspection:
+        yield "The probability of the normal class is scaled so that it leads when an image passes."
 
 
 def _about(runs: StudyRuns, run: ScoredRun, runtime: str) -> str:
@@ -88,10 +179,16 @@ def _licence(runs: StudyRuns, run: ScoredRun) -> Iterator[str]:
                 "assume that a data set's terms apply to weights trained on it. Check what these "
                 "were trained on before any commercial use."
             )
+    if entry.teacher:
+        teacher = entry.teacher
+        yield (
+            f"It was taught by {teacher.label or teacher.model}, whose licence the study "
+            + (f"gives as {teacher.licence}." if teacher.licence else "does not give.")
+        )
     yield "The terms of the images that it was trained on here may apply too."
 
 
-def _results(runs: StudyRuns, run: ScoredRun, runtime: str) -> Iterator[str]:
+def _results(runs: StudyRuns, run: ScoredRun, runtime: str, statuses: Statuses) -> Iterator[str]:
     is_scored = (runtime, "test", "clean") in run.scores
     variants = {"This file": runtime, "PyTorch": "base"} if is_scored else {"PyTorch": "base"}
     yield f"On {runs.data.counts['test']:,} test images, for this one run."
@@ -102,20 +199,10 @@ def _results(runs: StudyRuns, run: ScoredRun, runtime: str) -> Iterator[str]:
         )
     table = pd.DataFrame({title: _figures(runs, run, own) for title, own in variants.items()})
     yield str(Table(flat(table.rename_axis("Measure"))))
-
-    scaled = scaled_variant(runtime if is_scored else "base")
-    held, test = (pd.DataFrame(run.scores[scaled, s, "clean"]) for s in ("validation", "test"))
-    target = runs.study.evaluation.target_accuracy or 0.9
-    least = threshold_for(held, target)
-    answered = test[test["confidence"] >= least]
-    if answered.empty:
-        yield f"No confidence threshold gives {target:.0%} accuracy."
-        return
-    yield (
-        f"A confidence of at least {least:.3f} was chosen on validation images for {target:.0%} "
-        f"accuracy. It answers {len(answered) / len(test):.1%} of the test images, "
-        f"{answered['correct'].mean():.1%} of them rightly."
-    )
+    if run.completion.log_prior:
+        yield "That calibration error is of the probabilities at the classes' real frequencies."
+    if statuses.inspection:
+        yield "The table is without the threshold for the normal class."
 
 
 def _figures(runs: StudyRuns, run: ScoredRun, variant: str) -> dict[str, str]:

@@ -153,4 +153,7 @@ def test_flags_last_from_the_run_to_its_mistakes_and_its_export(patients, tmp_pa
     assert main(["predict", str(tmp_path / "m"), *files, "--json"]) == 0
     told = pd.DataFrame(json.loads(capsys.readouterr().out))
     assert list(told["label"]) == list(mistakes["prediction"])
-    np.testing.assert_allclose(told["confidence"], mistakes["confidence"], atol=2e-3)
+    log_prior = json.loads((tmp_path / "m/model.json").read_bytes())["log_prior"]
+    real = pd.DataFrame(list(told["probabilities"])) * np.exp(log_prior)
+    of_labels = [real.at[row] / real.loc[row[0]].sum() for row in told["label"].items()]
+    np.testing.assert_allclose(of_labels, mistakes["confidence"], atol=2e-3)

@@ -181,7 +181,13 @@ def test_predict_gives_the_recorded_predictions(study, trained, saved, tmp_path,
     words = ["--arch", record.job.arch, "--seed", str(record.job.seed)]
     assert export(trained, tmp_path / "out", *words, *["--int8"] * (runtime == "int8")) == 0
     status, rows, _ = predicted(capsys, tmp_path / "out", saved)
-    assert status == 0 and list(rows[0]) == ["path", "label", "confidence"]
+    assert status == 0 and list(rows[0]) == [
+        "path",
+        "label",
+        "confidence",
+        "probabilities",
+        "status",
+    ]
     for name in {"onnx": ["temperature", "onnx-temperature"]}.get(runtime, ["int8-temperature"]):
         stored = record.scores[name, "test", "clean"]
         assert [row["label"] for row in rows] == list(map(str, stored["prediction"]))
@@ -217,7 +223,7 @@ def test_a_bad_file_is_named_and_the_rest_are_labelled(trained, saved, tmp_path,
     bad = [given[0], photos / "cut.png", photos / "empty.jpg", given[2]]
     assert named == list(map(str, bad))
 
-    shutil.copy(saved / "000.png", out / script.MODEL)
+    shutil.copy(saved / "000.png", out / "model.onnx")
     assert "is damaged" in predicted(capsys, out, saved)[0]
     assert "has no model.json" in predicted(capsys, saved, saved)[0]
 
@@ -233,7 +239,7 @@ def test_the_default_is_the_selected_model_with_its_best_validation_seed(store, 
         for job in store.jobs(study):  # as on a fresh clone, where the files are made again
             store.own(job).export_file("onnx").unlink(missing_ok=True)
         assert export(store, tmp_path / criterion, study=study.path) == 0
-        about = json.loads((tmp_path / criterion / script.ABOUT).read_bytes())
+        about = json.loads((tmp_path / criterion / "model.json").read_bytes())
         assert about["arch"] == arch
         assert top1[arch][study.seeds.index(about["seed"])] >= max(top1[arch]) - 0.015  # bf16
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 from helpers import command
 
-from cnnvit.api.export import standalone_script
+from cnnvit.api.export_folder import standalone_script
 
 SWITCH = "ORT_DISABLE_TELEMETRY"
 STAND_IN = f"import os; print(os.environ.get('{SWITCH}'), flush=True); os._exit(0)"

@@ -9,8 +9,10 @@ import pandas as pd
 
 from cnnvit.data.pixels import SUFFIXES, is_litter
 from cnnvit.data.sources import archive, folders, parquet
+from cnnvit.data.sources.additions import add, find_additions
 from cnnvit.data.sources.files import Files, Key, in_folder, in_zip, walk
 from cnnvit.data.sources.masks import find_companions
+from cnnvit.data.sources.matching import Finder
 from cnnvit.data.sources.names import split_of, words
 from cnnvit.data.sources.source import (
     COMPANIONS,
@@ -21,9 +23,11 @@ from cnnvit.data.sources.source import (
     SUBFOLDER,
     Notes,
     Source,
+    ToScore,
     assemble,
     from_arrays,
 )
+from cnnvit.data.sources.table_files import read_file
 from cnnvit.data.sources.tables import TABLES, find_tables, read_tables
 from cnnvit.data.split import hold_out, pixel_hash
 from cnnvit.errors import Refusal
@@ -84,12 +88,8 @@ def _read(path: Path, listed: Callable[[], Files], table: Key | None, reading: R
             notes.skipped[NO_ROW] += map("/".join, images)
             notes.skipped[NOT_IMAGES] += ["/".join(key) for key in others if key not in shards]
             return parquet.read_parquet(shards, files, reading, notes)
-        rows, column = _labelled(images, others, files, table, reading, notes)
+        rows, column = _with_additions(images, others, files, table, reading, notes)
         rows = rows.assign(name=rows["key"].map("/".join))
-        if reading.group and "group" not in rows:
-            has_label = rows["label"] != ""
-            rows.loc[has_label, "group"] = folders.group_folders(rows[has_label], notes)
-            rows = rows.fillna({"group": ""})
         return assemble(
             rows, lambda own: map(files.__getitem__, own["key"]), reading, notes, (), column
         )
@@ -112,7 +112,7 @@ def _sort_out(files: Files, notes: Notes) -> tuple[list[Key], list[Key]]:
     return [key for key in images if key not in companions], others
 
 
-def _labelled(
+def _with_additions(
     images: list[Key],
     others: list[Key],
     files: Files,
@@ -120,7 +120,59 @@ def _labelled(
     reading: Reading,
     notes: Notes,
 ) -> tuple[pd.DataFrame, str]:
-    """The images' rows and the labels' column: by a table, if it says more than the folders do."""
+    """As `_labelled`, with the photos that a table of checked predictions adds to the others."""
+    tables = [] if table else find_tables(others, images)
+    additions = find_additions(tables, images, files, reading)
+    if not additions:
+        rows, column = _labelled(images, others, files, table, reading, notes)
+        return _grouped(rows, reading, notes), column
+    new_folders = additions.folders
+    earlier = [key for key in images if key[:-1] not in new_folders]
+    has_folders = len({key[:-1] for key in earlier}) > 1
+    if not (has_folders or _name_any(set(tables) - set(additions.tables), images, files)):
+        rows, column = _labelled(images, others, files, table, reading, notes)  # they are all
+        return _grouped(rows, reading, notes), column
+
+    others = [key for key in others if key not in additions.tables]
+    rows, column = _labelled(images, others, files, None, reading, notes, earlier)
+    shares_a_class = rows["label"].isin(additions.rows["label"]).any()
+    if column == FOLDER and not (shares_a_class or reading.label):
+        notes.stops.append(
+            f"The classes would be the folders, such as {rows['label'].max()!r}, but no row of "
+            f"{'/'.join(additions.tables[0])} has such a label. To use that table alone, give it "
+            "in place of the folder. If the folders really are classes, add --label folder."
+        )
+    return add(_grouped(rows, reading, notes), additions, images, notes), column
+
+
+def _grouped(rows: pd.DataFrame, reading: Reading, notes: Notes) -> pd.DataFrame:
+    """By the folders, if groups are asked for and no table gives them."""
+    if not reading.group or "group" in rows:
+        return rows
+    rows = rows.copy()
+    has_label = rows["label"] != ""
+    rows.loc[has_label, "group"] = folders.group_folders(rows[has_label], notes)
+    return rows.fillna({"group": ""})
+
+
+def _name_any(tables: set[Key], images: list[Key], files: Files) -> bool:
+    find = Finder(images)
+    return any(list(read_file(table, files, find, Notes())) for table in tables)
+
+
+def _labelled(
+    images: list[Key],
+    others: list[Key],
+    files: Files,
+    table: Key | None,
+    reading: Reading,
+    notes: Notes,
+    in_classes: list[Key] | None = None,
+) -> tuple[pd.DataFrame, str]:
+    """The images' rows and the labels' column: by a table, if it says more than the folders do.
+
+    `in_classes` are the images whose folders may be classes, if not all are.
+    """
     is_tiny_imagenet = (*folders.root_of(images), *folders.TINY_LABELS) in files
     candidates = [] if is_tiny_imagenet else others
     tables = [table] if table else find_tables(candidates, images)
@@ -132,10 +184,13 @@ def _labelled(
         "your classes are named like splits, add --label folder."
     )
     try:
-        as_listed = folders.read_folders(images, files, reading)
+        as_listed = folders.read_folders(in_classes or images, files, reading)
         in_folders = folders.choose_classes(as_listed, reading, folder_notes)
         labelled = in_folders[in_folders["label"] != ""]
-        if labelled["label"].nunique() > 1 and (not table or reading.label in (FOLDER, SUBFOLDER)):
+        has_classes = labelled["label"].nunique() > 1
+        if isinstance(reading, ToScore):
+            has_classes |= labelled["label"].isin(reading.classes).any()
+        if has_classes and (not table or reading.label in (FOLDER, SUBFOLDER)):
             by_folder = dict(zip(labelled["key"], labelled["label"], strict=True))
     except Refusal as error:
         fault = str(error)

@@ -1,6 +1,7 @@
 """Reads labels, splits and groups from the names of folders."""
 
 import re
+from itertools import takewhile
 
 import pandas as pd
 
@@ -17,7 +18,7 @@ from cnnvit.data.sources.names import (
     stem,
     words,
 )
-from cnnvit.data.sources.source import FOLDER, SUBFOLDER, UNSPLIT, Notes, Opener
+from cnnvit.data.sources.source import FOLDER, SUBFOLDER, UNSPLIT, Notes, Opener, ToScore
 from cnnvit.errors import Refusal
 from cnnvit.study.schema import Reading
 
@@ -47,6 +48,8 @@ def read_folders(images: list[Key], files: Files, reading: Reading) -> pd.DataFr
     Outside any class folder, the split and the label are empty.
     """
     root = root_of(images)
+    if isinstance(reading, ToScore):  # whose images may all be of one class
+        root = tuple(takewhile(lambda name: name not in reading.classes, root))
     folders = {key: key[len(root) : -1] for key in images if len(key) > len(root) + 1}
     places = _places(folders, are_classes=reading.label == FOLDER)
     if (*root, *TINY_LABELS) in files:

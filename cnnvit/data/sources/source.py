@@ -32,6 +32,13 @@ NO_SPLIT = "Parquet files of no split"
 SEVERAL = "images of several classes"
 
 
+class ToScore(Reading):
+    """How to read images for a model that is trained already. Any classes and splits will do."""
+
+    classes: tuple[str, ...]  # the model's
+    depth: int | None  # at which it reads deep grey images
+
+
 @dataclass(frozen=True)
 class Part:
     """One split."""
@@ -100,12 +107,16 @@ def assemble(
         rows = rows[~left_out]
 
     classes = [name for name in order or sorted(set(rows["label"])) if name not in excluded]
-    if len(classes) < 2:
+    if len(classes) < (1 if isinstance(reading, ToScore) else 2):
         found = f"only {classes[0]!r}" if classes else "no image with a label"
         raise Refusal(f"A data set needs two classes, and this has {found}.")
     _question_classes(sorted(set(rows["label"])), label_column, reading, notes)
-    splits = _splits(rows)
-    depth = _depth(rows["name"], openers(rows), notes)
+    if isinstance(reading, ToScore):
+        splits = {UNSPLIT: rows}
+        depth = reading.depth
+    else:
+        splits = _splits(rows)
+        depth = _depth(rows["name"], openers(rows), notes)
     index = {name: label for label, name in enumerate(classes)}
     parts = {
         split: Part(

@@ -19,6 +19,9 @@ WORKBOOKS = (".xlsx", ".xlsm")
 SPACES = r"\s+"
 SEPARATORS = {"\t": "\t", ";": ";", ",": ",", "|": r"\|", SPACES: SPACES}  # each with its pattern
 
+# What cnnvit's own tables put before a cell that a spreadsheet would take for a formula or a date.
+AS_TEXT = re.compile(r"^'(?=[=+\-@\t\r']|\d+([-/:]\d+)+$)")
+
 
 def read_file(
     key: Key, files: Files, find: Finder, notes: Notes
@@ -94,7 +97,8 @@ def _grids(text: str) -> dict[str, pd.DataFrame]:
 
 def _tidied(grid: pd.DataFrame) -> pd.DataFrame:
     """Stripped cells, by their line's number, without the empty rows."""
-    grid = grid.fillna("").map(lambda cell: composed(cell).strip()).reset_index(drop=True)
+    grid = grid.fillna("").map(lambda cell: AS_TEXT.sub("", composed(cell)).strip())
+    grid = grid.reset_index(drop=True)
     grid.index += 1
     return grid[(grid != "").any(axis=1)]
 
