@@ -1,31 +1,22 @@
-"""Converts a PyTorch model to an ONNX file that gives the same logits, and that file to int8."""
+"""Converts a PyTorch model to an ONNX file that gives the same logits."""
 
 import copy
 import io
 import logging
-import math
-import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
-from pathlib import Path
 
 import numpy as np
-import onnx
 import torch
-from onnxruntime import quantization
 from torch import nn
 
 from cnnvit.deploy.script import open_model
 from cnnvit.errors import NO_ROOM
 from cnnvit.metrics import Array
 
-METHODS = ("static", "dynamic")
 TOLERANCE = 1e-3  # of the largest logit; a faithful file is within about 1e-6
 TRACED_BATCH = 2
-CALIBRATION_BATCH = 8
-EIGHT_BIT_TYPES = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
-FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 Traces = dict[str, torch.onnx.ONNXProgram]
 
 
@@ -48,7 +39,7 @@ def _outside_cause(error: Exception) -> BaseException | None:
 
 
 @contextmanager
-def _converting() -> Iterator[None]:
+def converting() -> Iterator[None]:
     """The converters print pages of advice, and raise whatever a model's own code leads them to."""
     level_before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
@@ -102,7 +93,7 @@ def to_onnx(model: nn.Module, inputs: Array, traces: Traces | None = None, key: 
     if traces is None:
         traces = {}
     weights = {**dict(model.named_buffers()), **model.state_dict()}
-    with _converting():
+    with converting():
         # A trace that holds other tensors than the weights would carry another seed's values.
         reusable = key in traces and traces[key].model.graph.initializers.keys() <= weights.keys()
         if not reusable:
@@ -118,52 +109,3 @@ def to_onnx(model: nn.Module, inputs: Array, traces: Traces | None = None, key: 
         if not gap <= TOLERANCE * max(1, np.abs(expected).max()):  # NaN fails too
             raise Unconvertible(f"its logits differ from PyTorch's by {gap:.2g}")
     return content
-
-
-class _Batches(quantization.CalibrationDataReader):  # type: ignore[misc]
-    def __init__(self, inputs: Array) -> None:
-        batches = np.array_split(inputs, math.ceil(len(inputs) / CALIBRATION_BATCH))
-        self.feeds = ({"images": batch} for batch in batches)
-
-    def get_next(self) -> dict[str, Array] | None:
-        return next(self.feeds, None)
-
-
-def to_int8(content: bytes, method: str, inputs: Array) -> bytes:
-    """`inputs` set the static method's ranges.
-
-    Weights keep to 7 bits: with 8, sums overflow on x86 CPUs without VNNI, and the accuracy that
-    was measured here would not hold there.
-    """
-    with tempfile.TemporaryDirectory() as scratch, _converting():
-        fp32_file = Path(scratch, "fp32.onnx")
-        int8_file = Path(scratch, "int8.onnx")
-        proto = onnx.load_from_string(content)
-        proto.graph.ClearField("value_info")  # the quantiser transposes weights, and infers anew
-        onnx.save(proto, fp32_file)
-        options = {"per_channel": True, "reduce_range": True}
-        if method == "static":
-            unsigned = quantization.QuantType.QUInt8
-            quantization.quantize_static(
-                fp32_file, int8_file, _Batches(inputs), activation_type=unsigned, **options
-            )
-        else:  # ONNX Runtime's dynamic convolutions are slower than fp32's
-            quantization.quantize_dynamic(fp32_file, int8_file, ["MatMul"], **options)
-        open_model(int8_file, threads=1)(inputs[:1])
-        return int8_file.read_bytes()
-
-
-def int8_share(content: bytes) -> float:
-    """The share of a file's weights that are stored in 8 bits.
-
-    Vectors do not count: biases stay wide in any int8 file, and quantising adds scales.
-    """
-    eight_bit = floating = 0
-    for tensor in onnx.load_from_string(content).graph.initializer:
-        if sum(length > 1 for length in tensor.dims) < 2:
-            continue
-        if tensor.data_type in EIGHT_BIT_TYPES:
-            eight_bit += math.prod(tensor.dims)
-        elif tensor.data_type in FLOAT_TYPES:
-            floating += math.prod(tensor.dims)
-    return eight_bit / max(1, eight_bit + floating)

@@ -116,6 +116,7 @@ class Quantisation(Frozen):
     method: str
     lost: float
     latency_ms: float
+    expected_lost: float | None = None  # see `cnnvit.deploy.loss`
 
 
 class ExportRecord(Frozen):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -22,7 +21,7 @@ from cnnvit.data.dataset import open_dataset
 from cnnvit.data.pixels import decode, normalised, resize
 from cnnvit.data.sources.detect import read_digits
 from cnnvit.deploy import convert, exports, script
-from cnnvit.records.formats import Completion, ExportRecord, Quantisation
+from cnnvit.records.formats import Completion, ExportRecord
 from cnnvit.records.timings import setting
 from cnnvit.report.report import Report
 from cnnvit.study.load import load_study
@@ -125,43 +124,6 @@ def test_a_file_is_checked_on_real_images(study, trained, has_data):
     assert convert.to_onnx(model, np.random.default_rng(0).random((16, 3, 8, 8), "f"))
     with pytest.raises(convert.Unconvertible, match="differ from PyTorch's by 1"):
         convert.to_onnx(model, exports.real_inputs(dataset, study.recipe))
-
-
-@pytest.mark.parametrize(
-    ("static", "dynamic", "kept"),
-    [(0.009, 0, "static"), (0.01, -0.02, "dynamic"), (0.3 - 0.29, 0.5, None)],
-)
-def test_the_fastest_int8_that_loses_under_a_point_is_kept(static, dynamic, kept):
-    trials = (
-        Quantisation(method="dynamic", lost=dynamic, latency_ms=2),
-        Quantisation(method="static", lost=static, latency_ms=1),
-    )
-    assert getattr(exports.choose(trials), "method", None) == kept
-
-
-def test_int8_is_calibrated_on_training_images_and_judged_on_validation(study, store, monkeypatch):
-    job, seen, real = store.jobs(study)[0], [], convert.to_int8
-    run, splits = store.own(job), open_dataset(job.dataset, study.recipe).splits
-
-    def spoilt(content, method, inputs):
-        seen.append(inputs)
-        return real(content, "static", inputs / 1000)  # ranges that clip everything
-
-    monkeypatch.setattr(exports, "to_int8", spoilt)
-    (run / "exports/int8.json").unlink()
-    list(exports.export_runs([(job, run)]))
-    train = normalised(splits["train"].images, study.recipe.mean, study.recipe.std)
-    assert {x.tobytes() for x in seen[0]} <= {x.tobytes() for x in train}
-    validation = normalised(splits["validation"].images, study.recipe.mean, study.recipe.std)
-    logits = script.open_model(spoilt(run.export_file("onnx").read_bytes(), "", seen[0]))(
-        validation
-    )
-    (evidence,) = collect(study, store)
-    plain = evidence.scores("cnn", split="validation")[0].mean()
-    lost = plain - (logits.argmax(axis=1) == splits["validation"].labels).mean()
-    assert lost > 0.1 and run.export("int8").trials[0].lost == pytest.approx(lost)
-    assert "seed 11, static int8 loses" in evidence.unavailable("int8")["cnn"]
-    assert "int8" not in {variant for variant, *_ in evidence.records["cnn"][0].scores}
 
 
 @pytest.fixture(scope="module")
@@ -362,34 +324,6 @@ def test_a_new_fp32_file_keeps_the_scores_and_timings(study, store):
     assert run.has_file("onnx") and {file.stat().st_mtime for file in files} == {0}
     (evidence,) = collect(study, store)
     assert "onnx" in {setting(occasion).runtime for occasion in evidence.timings}
-
-
-def test_the_int8_share_counts_the_weights_of_each_layer():
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(3, 16, 8), nn.Flatten(), nn.Linear(16, 5)).eval()
-    images = np.random.default_rng(0).random((8, 3, 8, 8), "f")
-    content = convert.to_onnx(model, images)
-    convolution, head = 3 * 16 * 8 * 8, 16 * 5
-    assert convert.int8_share(content) == 0
-    assert convert.int8_share(convert.to_int8(content, "static", images)) == 1
-    dynamic = convert.to_int8(content, "dynamic", images)
-    assert convert.int8_share(dynamic) == head / (convolution + head)
-
-
-def test_a_cnn_with_only_its_head_quantised_is_not_called_int8(study, store, monkeypatch):
-    def only_dynamic(content, method, inputs):
-        if method == "static":
-            raise convert.Unconvertible("no")
-        return convert.to_int8(content, method, inputs)
-
-    monkeypatch.setattr(exports, "to_int8", only_dynamic)
-    job = next(job for job in store.jobs(study) if job.arch == "cnn")
-    run = store.own(job)
-    (run / "exports/int8.json").unlink()
-    list(exports.export_runs([(job, run)]))
-    assert not run.has_file("int8")
-    reason = run.export("int8").failure
-    assert re.search(r"dynamic quantisation makes only 1?\d% of the weights 8-bit", reason)
 
 
 @pytest.mark.parametrize(("ratio", "offered"), [(9.49 / 9.52, False), (0.35, True)])

@@ -12,7 +12,7 @@ SWITCH = "ORT_DISABLE_TELEMETRY"
 STAND_IN = f"import os; print(os.environ.get('{SWITCH}'), flush=True); os._exit(0)"
 WAYS_IN = {
     "an export": ["predict.py", "--memory", "model.onnx", "8", "1"],
-    "the converter": ["-c", "import cnnvit.deploy.convert"],
+    "the converter": ["-c", "import cnnvit.deploy.quantise"],
     "a model's own file": ["-c", "import cnnvit.models.own as own; own.import_own('nets.py')"],
 }
 
