@@ -134,8 +134,8 @@ def export_all(study: Study, store: Store, out: Path, dataset: str | None) -> li
     if not folders:
         raise Refusal("\n".join(told))
     with _staging(out) as scratch:
-        for name, (runs, record, runtime) in folders.items():
-            write_folder(scratch / name, runs, record, runtime, dataset=None)
+        for name, chosen_file in folders.items():
+            write_folder(scratch / name, *chosen_file, dataset=None)
         (scratch / SCRIPT).write_bytes(standalone_script())
     advice = f"On the target machine, in that folder: python {SCRIPT} --time timings.json"
     return [*told, f"Exported {counted(len(folders), 'file')}. {advice}"]

@@ -82,7 +82,7 @@ def _class_in(model: Classifier, label: str) -> str | None:
 
 def _answers(models: list[Classifier], source: Source) -> tuple[list[pd.DataFrame], list[str]]:
     """For each model, a frame as `cnnvit.analysis.scoring` takes it; and the unreadable images."""
-    listed = []
+    listed: list[tuple[str, int, str]] = []
     for part in source.parts.values():
         groups = part.groups or [""] * len(part.names)
         listed += zip(part.names, part.labels.tolist(), groups, strict=True)
@@ -91,7 +91,8 @@ def _answers(models: list[Classifier], source: Source) -> tuple[list[pd.DataFram
     results = workers(map(delayed(partial(_ask, models)), loaders))
     progress = tqdm(results, "Scoring", len(listed), disable=None, leave=False)
 
-    images, answers, broken = [], [], []
+    images: list[tuple[object, ...]] = []
+    answers, broken = [], []
     for result, (name, label, group) in zip(progress, listed, strict=True):
         if isinstance(result, str):
             broken.append(f"{name}: {result}")

@@ -105,8 +105,11 @@ class Classifier:
         settings = steps.get("reading", 1), steps.get("depth")
         if isinstance(image, np.ndarray):
             return as_rgb(_from_array(image), *settings)
-        is_path = isinstance(image, str | os.PathLike)
-        file: Any = Path(image).expanduser().read_bytes() if is_path else image  # type: ignore[arg-type]
+        file: Any = image
+        name = "The image cannot be read"
+        if isinstance(image, str | os.PathLike):
+            name = os.fspath(image)
+            file = Path(image).read_bytes()
         if isinstance(file, bytes | bytearray):
             file = BytesIO(file)
         if not (isinstance(file, Image.Image) or hasattr(file, "read")):
@@ -119,7 +122,6 @@ class Classifier:
                 return as_rgb(file, *settings)
             return picture(file, *settings)
         except UNREADABLE as error:
-            name = image if is_path else "The image cannot be read"
             raise ValueError(f"{name}: {error}") from None
 
     def shrink(self, photo: Image.Image | Array) -> Array:

@@ -1,5 +1,6 @@
 """An export in use: statuses, a normal class, `Classifier`, heat maps, --csv and `cnnvit score`."""
 
+import ast
 import csv
 import io
 import json
@@ -11,6 +12,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import onnx.parser
 import pandas as pd
 import pytest
 import torch
@@ -28,11 +30,14 @@ from cnnvit.analysis.statuses import statuses_of
 from cnnvit.api.export import export_one
 from cnnvit.cli import main
 from cnnvit.data.dataset import open_dataset, resolve_data
+from cnnvit.deploy.classifier import open_session
+from cnnvit.deploy.familiarity import with_features
 from cnnvit.evaluation.evaluate import evaluate
 from cnnvit.heatmaps import heatmap
 from cnnvit.records.store import Store
 from cnnvit.report.answer import recommendation
 from cnnvit.report.card import promises
+from cnnvit.study.schema import Candidate
 from cnnvit.study.stages import all_stages
 from cnnvit.training.attempt import train_run
 
@@ -129,7 +134,8 @@ def test_a_target_that_cannot_be_shown_leaves_no_answer_ok(made):
     assert "Every answer is marked unsure" in " ".join(promises(statuses, None))
 
 
-def test_models_are_ranked_by_the_normal_images_that_they_pass(made):
+@pytest.fixture
+def both(made):
     """One model confuses the defects with each other. The other is more accurate, but takes a
     tenth of them for good."""
     runs, normal = made.runs, made.classifier.classes.index("good")
@@ -153,12 +159,61 @@ def test_models_are_ranked_by_the_normal_images_that_they_pass(made):
     entry = runs.study.models["cnn"]
     models = {kind: entry.model_copy(update={"label": kind}) for kind in ("accurate", "safe")}
     study = runs.study.model_copy(update={"models": models})
-    both = replace(runs, study=study, records={kind: [run_with(kind)] for kind in models})
+    return replace(runs, study=study, records={kind: [run_with(kind)] for kind in models})
+
+
+def test_models_are_ranked_by_the_normal_images_that_they_pass(both):
+    study = both.study
     arch, paragraphs = recommendation(both)
     assert arch == "safe" and "safe has 100.00% and accurate 0.00%" in " ".join(paragraphs)
     assert (
         choose(both.under(study.selection.model_copy(update={"normal": None}))).arch == "accurate"
     )
+
+
+def test_the_answer_names_the_small_alternative_and_the_teacher(both):
+    costs = {"params": 1, "macs": 1, "latency_ms": 1, "fate": "finalist"}
+    candidates = [
+        Candidate(arch=arch, label=arch, file_mib=file_mib, **costs)
+        for arch, file_mib in (("accurate", 9.5), ("safe", 80))
+    ]
+    safe, accurate = both.study.models["safe"], both.study.models["accurate"]
+    models = {
+        "accurate": accurate.model_copy(update={"head": "frozen"}),
+        "safe": safe.model_copy(update={"teacher": safe.model_copy(update={"label": "Big"})}),
+    }
+    study = both.study.model_copy(update={"candidates": candidates, "models": models})
+    told = " ".join(recommendation(replace(both, study=study))[1])
+    assert "under 15 MiB is accurate, at 9.5 MiB against 80.0" in told
+    assert 'passes 0.0% of the "good" ones, against 100.0%' in told
+    assert "With --max-file-mib 15," in told and "It was taught by Big" in told
+    assert "cnnvit export mine.yaml --arch accurate --out" in told
+
+
+@pytest.mark.parametrize("head", [("Gemm",), ("MatMul", "Relu"), ("MatMul", "Conv")])
+def test_the_features_are_the_input_of_the_last_linear_layer(head):
+    shapes = {"Gemm": "Gemm(x, w)", "MatMul": "MatMul(x, w)"}
+    ending = {
+        "Relu": "logits = Relu(y)",
+        "Conv": "z = Unsqueeze(y, two)\n c = Conv(z, kernel)\n logits = Flatten(c)",
+    }.get(head[-1], "logits = Identity(y)")
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["": 18]>
+        net (float[N, 2] images) => (float[N, K] logits)
+        <float[2, 2] w = {{1, 2, 3, 4}}, float[1, 2, 1] kernel = {{1, 1}}, int64[1] two = {{2}}>
+        {{ x = MatMul(images, w)  y = {shapes[head[0]]}  {ending} }}""")
+    session = open_session(with_features(model.SerializeToString()))
+    _, *features = session.run(None, {"images": np.ones((1, 2), np.float32)})
+    assert np.ravel(features).tolist() == ([] if "Conv" in head else [4, 6])
+
+
+def test_no_module_in_the_script_replaces_a_name_of_another(made):
+    tree = ast.parse((made.model / "predict.py").read_bytes())
+    names = [node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    targets = [node.targets[0] for node in tree.body if isinstance(node, ast.Assign)]
+    names += [n.id for own in targets for n in ast.walk(own) if isinstance(n, ast.Name)]
+    names = [name for name in names if name != "PngImagePlugin"]
+    assert len(names) == len(set(names)) > 50
 
 
 def test_an_unknown_normal_class_is_refused(made):
