@@ -15,6 +15,7 @@ from cnnvit.lock import locked
 from cnnvit.pipeline.execute import REPORT, Kernel, Kernels
 from cnnvit.records.copies import copy_record, holds
 from cnnvit.records.files import write_atomic
+from cnnvit.records.provenance import allowed_threads
 from cnnvit.records.resolved import publish_resolved, write_resolved
 from cnnvit.records.store import Store
 from cnnvit.records.verify import verify
@@ -24,7 +25,8 @@ from cnnvit.study.schema import Study
 
 GALLERY = "gallery"  # it shows the data set's own images
 ESSAY = "essay"  # a page of its own, for a study that bears it out
-OPTIONAL = ["mistakes*.csv", "figures/*", "tables/*", f"{ESSAY}.html"]  # and executed notebooks
+# What a new report removes if it has not made it. So it does with executed notebooks.
+OPTIONAL = ["mistakes*.csv", "suspects*.csv", "figures/*", "tables/*", f"{ESSAY}.html"]
 BULKY = (".pdf", ".ipynb")  # left out of a published report, to save room in the repository
 
 
@@ -151,11 +153,13 @@ def _executing(executions: list[Execution], kernels: list[Kernel]) -> Iterator[l
     idle: SimpleQueue[Kernel] = SimpleQueue()
     for kernel in kernels:
         idle.put(kernel)
+    threads = allowed_threads() if len(executions) == 1 else 1  # heat maps can use several
 
     def execute(each: Execution) -> None:
         kernel = idle.get()
         try:
-            kernel.execute(notebook_path(each.notebook), each.output, each.parameters, 1).result()
+            source = notebook_path(each.notebook)
+            kernel.execute(source, each.output, each.parameters, threads).result()
         finally:
             idle.put(kernel)
 

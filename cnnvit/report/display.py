@@ -16,7 +16,7 @@ from pandas.api.types import is_float_dtype, is_integer_dtype
 
 from cnnvit.analysis.results import write_csv
 
-Kind = Literal["plain", "answer", "note", "item", "heading", "question", "caption"]
+Kind = Literal["plain", "answer", "note", "item", "step", "heading", "question", "caption"]
 NO_MATH = "tex2jax_ignore mathjax_ignore"  # or JupyterLab would typeset what lies between two $
 # pandas' own escaping knows none of the last three lines.
 LATEX = {
@@ -34,15 +34,18 @@ VERDICTS = {"Verdict", "The order", "Standing", "Choice", "Fate"}  # a phone mus
 class Paragraph:
     text: str
     kind: Kind = "plain"
+    command: str = ""  # to type, which ends it
 
     def __repr__(self) -> str:
-        return self.text
+        return f"{self.text} {self.command}" if self.command else self.text
 
     def _repr_html_(self) -> str:
         tag = {"question": "h2", "heading": "h3"}.get(self.kind, "p")
         text = escape(self.text)
         if self.kind == "answer":  # its first sentence names the model
             text = re.sub(r"^.*?\.(?= |$)", r"<strong>\g<0></strong>", text)
+        if self.command:
+            text += f' <code class="command">{escape(self.command)}</code>'
         return f'<{tag} class="{self.kind} {NO_MATH}">{text}</{tag}>'
 
 
@@ -53,7 +56,7 @@ class Prose:
     paragraphs: list[Paragraph]
 
     def __repr__(self) -> str:
-        return "\n".join(paragraph.text for paragraph in self.paragraphs)
+        return "\n".join(map(repr, self.paragraphs))
 
     def _repr_html_(self) -> str:
         return "\n".join(paragraph._repr_html_() for paragraph in self.paragraphs)

@@ -100,7 +100,7 @@ def _without_relatives(runs: StudyRuns, correct: metrics.Array) -> Iterator[str]
     )
 
 
-def cautions(runs: StudyRuns) -> Iterator[str]:
+def data_cautions(runs: StudyRuns) -> Iterator[str]:
     leaks, names = runs.dataset.leaks, runs.data.classes
     if leaks and not runs.dataset.doubts:  # which say it, unless a published study has none
         yield (
@@ -114,6 +114,10 @@ def cautions(runs: StudyRuns) -> Iterator[str]:
         more = [f"{len(untested) - 5} more"] if len(untested) > 5 else []
         shown = listing([*untested[:5], *more])
         yield f"These classes have no test image, so no score here covers them: {shown}."
+
+
+def cautions(runs: StudyRuns) -> Iterator[str]:
+    yield from data_cautions(runs)
     for run in runs.all_records:
         is_borrowed = run.job.spec.weights or run.job.spec.model.startswith(LIBRARIES)
         if is_borrowed and not all(attempt.code.split for attempt in run.attempts):

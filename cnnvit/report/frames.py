@@ -89,6 +89,11 @@ class Frames:
         return self._one("is_weighted").is_weighted
 
     @property
+    def has_noise(self) -> bool:
+        """Whether the runs were scored on noisy images."""
+        return self._one("has_noise").has_noise
+
+    @property
     def is_scaled(self) -> bool:
         """Whether the score judges calibration after temperature scaling."""
         return self._one("is_scaled").is_scaled
@@ -238,6 +243,8 @@ class Frames:
             return None
         if measure == "corruption" and not runs.corruptions():
             return None
+        if measure in ("noise", "classes_at_zero") and not runs.has_noise:
+            return None
         return sample(runs, measure, arch)
 
     @checked
@@ -275,27 +282,6 @@ class Frames:
             correct = runs.scores(arch, condition=condition).mean(axis=0)
             columns[runs.label(arch)] = 100 * class_accuracy(labels, correct, runs.dataset.classes)
         return pd.DataFrame(columns, pd.Index(runs.data.classes, name="Class"))
-
-    @property
-    def chosen_predictions(self) -> pd.DataFrame:
-        """`predictions` of the run that `cnnvit export` takes, or else of the most accurate."""
-        choice = self._choice("chosen_predictions")
-        job = choice.runs.best_run(choice.arch or str(choice.criteria["balanced"].idxmax())).job
-        rows = self.predictions(variant="temperature")
-        return rows[(rows["arch"] == job.arch) & (rows["seed"] == job.seed)].reset_index(drop=True)
-
-    @property
-    def mistakes(self) -> pd.DataFrame:
-        """The test images that the chosen run gets wrong, likeliest wrong labels first.
-
-        The index is each one's place among the test images.
-        """
-        names = np.array(self._one("mistakes").data.classes, object)
-        rows = self.chosen_predictions.assign(file=self.images().paths)
-        rows = rows.loc[~rows["correct"], ["file", "label", "prediction", "confidence"]]
-        rows = rows.assign(label=names[rows["label"]], prediction=names[rows["prediction"]])
-        rows = rows.astype({"confidence": float})
-        return rows.sort_values("confidence", ascending=False, kind="stable").round(4)
 
     @property
     def has_images(self) -> bool:

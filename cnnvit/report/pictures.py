@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 
 import numpy as np
+from PIL import Image
 
 from cnnvit.metrics import Array
 from cnnvit.report.style import WIDTH_INCHES, Figure, keep_text, theme
@@ -18,8 +19,14 @@ def images(
     titles: Iterable[object] = (),
     notes: Iterable[str] = (),
     columns: int = 6,
+    below: Sequence[Array] = (),
 ) -> Figure:
-    """Images of (size, size, 3), uint8 or 0-1, with a title above each and a note below."""
+    """Images of (size, size, 3), uint8 or 0-1, with a title above each and a note below.
+
+    `below` has a second uint8 picture for each, such as its heat map, to go under it.
+    """
+    if len(below):
+        pixels = [_stacked(top, bottom) for top, bottom in zip(pixels, below, strict=True)]
     titles, notes, letters = list(titles)[: len(pixels)], list(notes), LETTERS_A_ROW // columns
     height = WIDTH_INCHES / columns * pixels[0].shape[0] / pixels[0].shape[1]
     height += 0.6 if any(notes) else 0.2
@@ -35,6 +42,12 @@ def images(
                 axis.set_xlabel(_fitted(note, letters), size=8)
     keep_text(figure)
     return figure
+
+
+def _stacked(top: Array, bottom: Array) -> Array:
+    height, width, _ = top.shape
+    gap = np.full((max(1, height // 40), width, 3), 255, np.uint8)
+    return np.concatenate([top, gap, Image.fromarray(bottom).resize((width, height))])
 
 
 def image_rows(rows: Mapping[str, Sequence[Array] | Array], columns: int) -> Figure:

@@ -14,11 +14,12 @@ from cnnvit.analysis.collect import collect, collect_once
 from cnnvit.analysis.results import timing_table, write_csv
 from cnnvit.errors import Refusal, writing
 from cnnvit.records.resolved import open_study
-from cnnvit.report import notebooks
+from cnnvit.report import advice, notebooks
 from cnnvit.report.answer import CRITERIA, answer, in_short
 from cnnvit.report.display import Kind, Paragraph, Prose, Table, flat, paragraphs
-from cnnvit.report.frames import Frames, Unknown
+from cnnvit.report.frames import Unknown
 from cnnvit.report.notebooks import Replay, Shown
+from cnnvit.report.photos import PhotoFrames
 from cnnvit.study.arguments import checked
 from cnnvit.study.datasets import CREDITS, TITLES, is_other_data
 from cnnvit.study.load import baselines, explain, merge
@@ -28,6 +29,7 @@ from cnnvit.study.stages import all_stages
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+BESIDE_THE_PAGE = ("mistakes", "suspects")  # the tables that people open and work through
 HINT = (
     "Ask for report.tables[name], report.figure(name), report.results or "
     "report.select(weights={...}). report.tables lists the tables."
@@ -65,7 +67,7 @@ def write_results(study: Path, runs: Path, out: Path) -> str:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Report(Frames):
+class Report(PhotoFrames):
     """What `load_report` returns. Nothing is computed or drawn until it is asked for."""
 
     out: Path | None = None
@@ -75,7 +77,16 @@ class Report(Frames):
 
     @property
     def answer(self) -> Prose:
-        """Which model to use, how sure that is and why. `str` of it is what the command prints."""
+        """What the command prints: the `verdict`, or after a screen what to ship and do next."""
+        if not self.study.candidates:
+            return self.verdict
+        choice = self._choice("answer")
+        found = [*advice.shipping(choice), *advice.warnings_in_short(choice)]
+        return Prose([*found, *self.next_steps.paragraphs])
+
+    @property
+    def verdict(self) -> Prose:
+        """Which model to use, how sure that is and why, for a reader who knows statistics."""
         found = [] if self.is_part else paragraphs(self.study.note or "", "note")[:1]
         if len(self.datasets) == 1:
             return Prose([*found, *answer(self.choices[0])])
@@ -227,8 +238,8 @@ class Report(Frames):
         if table.rows:
             display(table)
         if self.out:
-            with writing(self.out):  # people open the mistakes, so they lie beside the page
-                table.save(self.out if name == "mistakes" else self.out / "tables", stem)
+            with writing(self.out):
+                table.save(self.out if name in BESIDE_THE_PAGE else self.out / "tables", stem)
 
     def _show_figure(self, figure: "Figure", caption: str, stem: str) -> None:
         from IPython.display import Image, display

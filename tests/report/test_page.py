@@ -64,7 +64,12 @@ def test_own_images_and_their_path_are_in_a_local_report_only(store, tmp_path, m
 
     page, files = report_files(study.path, store)
     assert str(tmp_path / "private-photos") in page and page.count(">The answer</h2>") == 1
-    assert {"mistakes.csv", "figures/mistakes.png", "figures/confusion.png"} <= files
+    assert {
+        "mistakes.csv",
+        "suspects.csv",
+        "figures/mistakes.png",
+        "figures/confusion.png",
+    } <= files
     report = cnnvit.load_report(study, store.folder)
     listed, matrix = pd.read_csv("reports/local/mine/mistakes.csv"), report.tables["confusion"]
     counts = matrix.set_index("True class").to_numpy()
@@ -73,10 +78,9 @@ def test_own_images_and_their_path_are_in_a_local_report_only(store, tmp_path, m
     shutil.rmtree("reports")
     page, files = report_files(study.path, store, "--publish")
     assert str(tmp_path) not in page and "figures/confusion.png" in files
-    unwanted = [
-        f for f in files if "mistakes" in f or "gallery" in f or f.endswith((".pdf", ".ipynb"))
-    ]
-    assert not unwanted and "What do the mistakes look like?" not in page
+    unwanted = "mistakes", "suspects", "gallery", ".pdf", ".ipynb"
+    assert not [file for file in files if any(word in file for word in unwanted)]
+    assert "The surest mistakes" not in page and "What next?" in page
     assert 'href="../index.html"' in page and 'href="../demo/report.html"' in page
 
 

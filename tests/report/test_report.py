@@ -152,10 +152,11 @@ def test_every_candidate_has_the_accuracy_that_was_measured_of_it(real):
     report = Report([with_study(own(real), candidates=candidates)])
     assert shipped_notebooks(report.study, []) == ["photos"]
     table = report.tables["screen"][["Model", "Balanced top-1 (%)", "Images", "Fate"]].fillna(0)
-    rows = [["CNN", 80, 900, "finalist"], ["Early", 90, 160, "behind"], ["Huge", 0, 0, "too large"]]
+    rows = [["CNN", 80, 900, "finalist"], ["Early", 90, 160, "behind"]]
+    rows.append(["Huge", 0, 0, "over a limit: too large"])
     assert table.to_numpy().tolist() == rows
     assert report.figure("screen").axes[0].containers[0].datavalues.tolist() == [80, 90]
-    assert "The limits ruled out Huge (too large)." in str(report.answer)
+    assert "The limits ruled out Huge (too large)." in str(report.verdict)
     assert "accuracy" in report.tables
 
 
