@@ -95,7 +95,6 @@ def against(new: pd.DataFrame, old: pd.DataFrame) -> dict[str, Any]:
 
 def in_words(found: dict[str, Any]) -> Iterator[str]:
     """The lines that `cnnvit score` prints."""
-    yield from found["notes"]
     low, high = found["top1_interval"]
     top1 = Rate(found["top1"], low, high, found["images"])
     yield f"{found['model']} is right on {top1} of {counted(found['images'], 'image')}."
@@ -128,6 +127,8 @@ def in_words(found: dict[str, Any]) -> Iterator[str]:
         yield "  --json lists them all."
     if "against" in found:
         yield "\n" + " ".join(_comparison(found["model"], found["against"]))
+    if found["notes"]:
+        yield "\n" + "\n".join(found["notes"])
 
 
 def _as_rate(found: dict[str, Any]) -> Rate:

@@ -16,6 +16,7 @@ from cnnvit.analysis.thresholds import defects_needed
 from cnnvit.errors import counted
 from cnnvit.records.formats import TimingRecord
 from cnnvit.records.timings import setting
+from cnnvit.report.commands import export_command
 from cnnvit.report.display import Paragraph, listing
 from cnnvit.report.expectation import cautions, is_ready, not_ready, what_to_expect
 from cnnvit.study.datasets import is_other_data
@@ -132,9 +133,7 @@ def small_alternative(choice: Choice) -> Iterator[str]:
     if runs.study.models[small].head == "frozen":
         without = " and without --quick" if _is_quick(runs) else ""
         yield f"With --max-file-mib {SMALL_MIB}{without}, the best model would teach a small one."
-    path = runs.study.path
-    study = path.stem if path.parent.name == "params" else path.name
-    yield f"To take it: cnnvit export {quote(study)} --arch {quote(small)} --out small-model"
+    yield f"To take it: {export_command(runs, small)}"
 
 
 def in_short(choice: Choice) -> str:

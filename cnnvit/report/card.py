@@ -58,7 +58,9 @@ def model_card(
     runs: StudyRuns, run: ScoredRun, runtime: str, statuses: Statuses, refusals: Refusals | None
 ) -> str:
     study, arch = runs.study, run.job.arch
-    chosen, verdict = recommendation(runs)
+    # A card is passed on with its model, so its commands name none of this machine's folders.
+    public = runs.changed(study=study.model_copy(update={"is_public": True}))
+    chosen, verdict = recommendation(public)
     promised = list(promises(statuses, refusals))
     verdict = [paragraph for paragraph in verdict if paragraph not in promised]
     if arch != chosen:

@@ -187,7 +187,7 @@ def test_the_answer_names_the_small_alternative_and_the_teacher(both):
     assert "under 15 MiB is accurate, at 9.5 MiB against 80.0" in told
     assert 'passes 0.0% of the "good" ones, against 100.0%' in told
     assert "With --max-file-mib 15," in told and "It was taught by Big" in told
-    assert "cnnvit export mine.yaml --arch accurate --out" in told
+    assert re.search(r"cnnvit export \S*mine\.yaml --arch accurate", told)
 
 
 @pytest.mark.parametrize("head", [("Gemm",), ("MatMul", "Relu"), ("MatMul", "Conv")])
