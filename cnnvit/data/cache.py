@@ -49,6 +49,23 @@ def cached_folder(data_digest: str, size: int) -> Path:
     return _root() / f"{data_digest[:16]}-{size}px{'' if pinned else f'-{EDITION}'}"
 
 
+@contextmanager
+def staging() -> Iterator[Path]:
+    """An empty folder in the cache, which is deleted unless it is moved into place."""
+    with _lock(), tempfile.TemporaryDirectory(dir=_root()) as scratch:
+        staged = Path(scratch) / "staged"
+        staged.mkdir()
+        yield staged
+
+
+def keep_arrays(staged: Path, data_digest: str, size: int) -> Path:
+    """Images from memory have no previews, so they stay apart from the same ones from files."""
+    folder = _root() / f"arrays-{data_digest[:16]}-{size}px-{EDITION}"
+    if not folder.is_dir():
+        patiently(staged.rename, folder)
+    return folder
+
+
 def prepare(data: str, size: int, reading: Reading = AS_IT_IS) -> DataName:
     """Makes sure that a built-in name, or the data at a path, is in the cache at this size."""
     if data in NAMES:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from cnnvit import places
-from cnnvit.data import families
+from cnnvit.data import families, memory
 from cnnvit.data.cache import (
     CONTENTS,
     cached_folder,
@@ -31,7 +32,7 @@ from cnnvit.data.split import divide, divide_groups
 from cnnvit.errors import Refusal, counted, nearest
 from cnnvit.metrics import Array
 from cnnvit.study.arguments import checked
-from cnnvit.study.datasets import BUILT_IN, NAMES, DataName
+from cnnvit.study.datasets import BUILT_IN, NAMES, DataName, name_data
 from cnnvit.study.recipe import Recipe
 from cnnvit.study.schema import Reading, Study
 from cnnvit.study.values import Text
@@ -41,7 +42,7 @@ TEST_FRACTION = 0.2  # of a data set that brings no splits
 
 @dataclass(frozen=True, repr=False)
 class Split:
-    """Some rows of a memory-mapped file, in stored order: by class, then by pixel hash."""
+    """Some rows of a memory-mapped file, which is sorted by class and then by pixel hash."""
 
     file: Path
     size: int
@@ -50,6 +51,7 @@ class Split:
     families: Array  # for all the file's rows, a number that an image shares with its relatives
     names: Sequence[str] = ()  # of all the file's rows, where the source has any
     is_grouped: bool = False  # whether the data set has any group or family
+    places: Array | None = None  # of all the file's rows, in the arrays that they came from
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -75,6 +77,14 @@ class Split:
         """Each image's number, which its group and its family share; None if there are none."""
         return self.families[self.rows] if self.is_grouped else None
 
+    def in_stored_order(self) -> "Split":
+        return self[np.argsort(self.rows, kind="stable")]
+
+    def in_given_order(self) -> "Split":
+        """Images from memory go back into their order. For files it is the stored order."""
+        keys = self.rows if self.places is None else self.places[self.rows]
+        return self[np.argsort(keys, kind="stable")]
+
     def __repr__(self) -> str:
         return f"{counted(len(self), 'image')} of {self.size} pixels: .images, .labels, .paths"
 
@@ -92,6 +102,16 @@ class Dataset:
         if split not in self.splits:
             raise Refusal(f"There is no split {split!r}. {nearest(split, self.splits)}")
         return self.splits[split]
+
+    def given_splits(self) -> list[Split]:
+        """All the images, in the source's own splits, or as one if it had none."""
+        by_file: dict[Path, Split] = {}
+        for split in self.splits.values():
+            earlier = by_file.get(split.file, split[:0])
+            rows = np.concatenate([earlier.rows, split.rows])
+            labels = np.concatenate([earlier.labels, split.labels])
+            by_file[split.file] = replace(split, rows=rows, labels=labels)
+        return [split.in_given_order() for split in by_file.values()]
 
     def with_relative(self, split: str = "test") -> list[int]:
         """The places of the images with a relative in training. Only a user's split has any."""
@@ -119,38 +139,48 @@ class Dataset:
     @property
     def split_digest(self) -> str:
         """Which images were held out, for validation and, if the source had none, for testing."""
+        if "validation" not in self.splits:
+            return ""
         held = [self.splits["validation"]]
         if held[0].file.stem == UNSPLIT:
             held.append(self.splits["test"])
-        rows = np.concatenate([split.rows for split in held]).astype("<i8")
+        rows = np.concatenate([np.sort(split.rows) for split in held]).astype("<i8")
         return hashlib.sha256(rows.tobytes()).hexdigest()[:16]
 
 
 @checked
 def load_data(
-    data: str | Path,
+    data: Any,
     recipe: Recipe,
     *,
     image: Text | None = None,
     label: Text | None = None,
-    group: Text | None = None,
+    group: Any = None,
     exclude: Text | list[Text] | tuple[Text, ...] = (),
     skip_broken: bool = False,
 ) -> Dataset:
     """A built-in data set or your own images, at the recipe's size and split as a study would.
 
+    `data` is a name, a path, a pair (images, labels), a torch Dataset, or a dict of splits.
     `image`, `label` and `group` name columns of a table of labels, and `exclude` drops labels.
+    For images in memory, `group` has a value for each image.
 
     >>> data = cnnvit.load_data("digits", cnnvit.load_study("demo").recipe)
     >>> data.classes[:3], data["test"].images.shape
     (['0', '1', '2'], (359, 16, 16, 3))
     """
-    keys: dict[str, Any] = {"image": image, "label": label, "group": group, "exclude": exclude}
-    name = resolve_data(str(data), recipe, Reading(**keys, skip_broken=skip_broken))
+    keys: dict[str, Any] = {"image": image, "label": label, "exclude": exclude}
+    if not isinstance(data, str | os.PathLike | int):  # papermill makes a number of "2024"
+        return _from_memory(data, recipe, Reading(**keys), group)
+    if not isinstance(group, str | int | None):
+        raise Refusal("For images in files, group= names a column of their table, or 'folder'.")
+    keys |= {"group": str(group) if group else None, "skip_broken": skip_broken}
+    source = str(data)
+    name = resolve_data(source, recipe, Reading(**keys))
     found = open_dataset(name, recipe)
-    if str(data) in NAMES:
+    if source in NAMES:
         return found
-    path = places.in_project(data)
+    path = places.in_project(source)
     for key, split in found.splits.items():
         for folder in (f for f in (path, *path.parents[:2]) if (f / split.paths[0]).is_file()):
             found.splits[key] = replace(split, names=[str(folder / n) for n in split.names])
@@ -158,6 +188,32 @@ def load_data(
     for line in (*name.notes, *name.doubts):
         print(line)
     return found
+
+
+def _from_memory(data: Any, recipe: Recipe, reading: Reading, groups: Any) -> Dataset:
+    """Identical images and the given groups stay together. No model looks for related photos."""
+    stored = memory.store(data, recipe, reading, groups)
+    index = read_index(stored.folder)
+    name = name_data("arrays", stored.digest, len(stored.classes))
+    if not name.is_published:
+        copies = families.pack(families.joined(index.hashes))
+        name = name.with_(class_names=stored.classes, families=copies)
+    parts = _open_parts(stored.folder, index, name, recipe.image_size, stored.names)
+    parts = {key: replace(part, places=stored.places[key]) for key, part in parts.items()}
+    if list(parts) == ["test"]:
+        return Dataset(stored.classes, None, {"test": parts["test"].in_given_order()}, name)
+
+    splits = {key: split.in_given_order() for key, split in _divided(parts, index, recipe).items()}
+    dataset = Dataset(stored.classes, None, splits, name)
+    for key in ("validation", "test"):
+        leaks = dataset.with_relative(key)
+        if leaks:
+            first = dataset[key][leaks[0]].paths[0]
+            print(
+                f"The training set has copies of {counted(len(leaks), f'{key} image')}, such as "
+                f"{first}. They flatter the scores, so keep each picture in one split."
+            )
+    return dataset
 
 
 def is_cached(digest: str, recipe: Recipe) -> bool:
@@ -207,15 +263,8 @@ def open_dataset(data: DataName, recipe: Recipe) -> Dataset:
         parts = _open_parts(folder, index, data, recipe.image_size, contents.get("names", {}))
     except (OSError, KeyError, ValueError, BadZipFile, zlib.error) as error:
         raise Refusal(f"The cache at {folder} is damaged ({error}). Delete it.") from None
-    splits = _divided(parts, index, recipe)
-    for name, split in splits.items():
-        if len(split) < 2:
-            raise Refusal(
-                f"There are too few different images to make a {name} set. A class needs at least "
-                "three that are not identical, or of one group."
-            )
     classes = list(data.class_names or contents["classes"])
-    return Dataset(classes, contents["groups"], splits, data)
+    return Dataset(classes, contents["groups"], _divided(parts, index, recipe), data)
 
 
 def _open_parts(
@@ -247,4 +296,11 @@ def _divided(parts: dict[str, Split], index: Index, recipe: Recipe) -> dict[str,
         rule = divide if index.groups is None else divide_groups
         sides = rule(whole.labels, hashes, whole.families, [*shares.values()], recipe.split_seed)
         parts = parts | {name: whole[sides == side] for side, name in enumerate(["train", *shares])}
-    return {name: parts[name] for name in ("train", "validation", "test")}
+    splits = {name: parts[name] for name in ("train", "validation", "test")}
+    for name, split in splits.items():
+        if len(split) < 2:
+            raise Refusal(
+                f"There are too few different images to make a {name} set. A class needs at least "
+                "three that are not identical, or of one group."
+            )
+    return splits

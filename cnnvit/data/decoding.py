@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from io import BytesIO
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 from zipfile import ZipFile
 
 import numpy as np
@@ -53,7 +53,7 @@ class Index(NamedTuple):
     splits: Array  # the name of the source's own split
 
 
-class _Row(NamedTuple):
+class Row(NamedTuple):
     label: int
     pixel_hash: bytes
     place: int  # in the order of decoding
@@ -70,9 +70,26 @@ def decode_source(source: Source, size: int, folder: Path) -> Contents:
             for split, part in source.parts.items()
         }
     rows = [row for own in parts.values() for row in own]
+    has_groups = any(part.groups for part in source.parts.values())
+    return Contents(
+        digest=write_index(parts, has_groups, folder),
+        classes=source.classes,
+        superclasses=source.superclasses,
+        depth=source.depth,
+        skipped={reason: each for reason, each in source.notes.skipped.items() if each},
+        told=source.notes.told,
+        doubts=source.notes.doubts,
+        stops=[*source.notes.stops, *_copied_class(rows, source.classes)],
+        broken=broken,
+        names={split: [row.name for row in own] for split, own in parts.items()},
+    )
+
+
+def write_index(parts: dict[str, list[Row]], has_groups: bool, folder: Path) -> str:
+    """Writes each split's labels, hashes and groups, and returns the digest of them all."""
+    rows = [row for own in parts.values() for row in own]
     # Numbered as they come, so that their names play no part. An empty cell is no group.
     groups = pd.factorize(pd.Series([row.group or n for n, row in enumerate(rows)]))[0]
-    has_groups = any(part.groups for part in source.parts.values())
     whole, start = hashlib.sha256(), 0
     for split, own in parts.items():
         whole.update(f"{split}:{len(own)}:".encode())
@@ -87,18 +104,16 @@ def decode_source(source: Source, size: int, folder: Path) -> Contents:
         start += len(own)
     if has_groups:
         whole.update(b"groups:" + groups.astype("<i8").tobytes())
-    return Contents(
-        digest=whole.hexdigest(),
-        classes=source.classes,
-        superclasses=source.superclasses,
-        depth=source.depth,
-        skipped={reason: each for reason, each in source.notes.skipped.items() if each},
-        told=source.notes.told,
-        doubts=source.notes.doubts,
-        stops=[*source.notes.stops, *_copied_class(rows, source.classes)],
-        broken=broken,
-        names={split: [row.name for row in own] for split, own in parts.items()},
-    )
+    return whole.hexdigest()
+
+
+def write_pixels(rows: list[Row], scratch: IO[bytes], size: int, stem: Path) -> None:
+    """Copies these images, in this order, from `scratch`, which has them as they were decoded."""
+    length = size * size * 3
+    with stem.with_suffix(".u8").open("wb") as file:
+        for row in rows:
+            scratch.seek(row.place * length)
+            file.write(scratch.read(length))
 
 
 def read_index(folder: Path) -> Index:
@@ -135,7 +150,7 @@ def _shrink(size: int, load: Callable[[], Array]) -> tuple[bytes, Array, bytes] 
 
 def _decode_part(
     part: Part, size: int, stem: Path, broken: dict[str, str], archive: ZipFile
-) -> list[_Row]:
+) -> list[Row]:
     """Writes the pixels, adds their previews to `archive`, and adds to `broken`."""
     threads = min(MOST_THREADS, cpu_count())
     workers = Parallel(threads, prefer="threads", return_as="generator", batch_size=16)
@@ -143,8 +158,8 @@ def _decode_part(
     bar = tqdm(decoded, f"Decoding {stem.name}", len(part.labels), disable=None, leave=False)
     groups = part.groups or [""] * len(part.names)
     unsorted, archived = stem.with_suffix(".unsorted"), set(archive.namelist())
-    rows: list[_Row] = []
-    with unsorted.open("w+b") as scratch, stem.with_suffix(".u8").open("wb") as file:
+    rows: list[Row] = []
+    with unsorted.open("w+b") as scratch:
         for image, label, name, group in zip(
             bar, part.labels.tolist(), part.names, groups, strict=True
         ):
@@ -152,22 +167,20 @@ def _decode_part(
                 broken[name] = image
                 continue
             key, pixels, preview = image
-            rows.append(_Row(label, key, len(rows), name, group))
+            rows.append(Row(label, key, len(rows), name, group))
             scratch.write(pixels.tobytes())
             if key.hex() not in archived:
                 archive.writestr(key.hex(), preview)
                 archived.add(key.hex())
         rows.sort()
-        for row in rows:
-            scratch.seek(row.place * size * size * 3)
-            file.write(scratch.read(size * size * 3))
+        write_pixels(rows, scratch, size, stem)
     unsorted.unlink()
     if not rows:
         raise Refusal(f"No image of {stem.name} can be read. {name}: {broken[name]}.")
     return rows
 
 
-def _copied_class(rows: list[_Row], classes: list[str]) -> list[str]:
+def _copied_class(rows: list[Row], classes: list[str]) -> list[str]:
     """Names a class that repeats the others, as when a download holds itself once more."""
     pictures = pd.DataFrame({(row.label, row.pixel_hash) for row in rows}, columns=["label", "key"])
     repeated = pictures.duplicated("key", keep=False).groupby(pictures["label"])
