@@ -23,7 +23,7 @@ recipe:
   noise: {share: 0.3, sigma: [0.03, 0.18]}
 evaluation:
   corruptions: true
-  # Held out: [glass_blur, motion_blur, snow, fog, elastic_transform, pixelate, jpeg_compression]
+  held_out: [glass_blur, motion_blur, snow, fog, elastic_transform, pixelate, jpeg_compression]
   adaptation_images: 0
   exports: [onnx]
 selection:

@@ -13,7 +13,8 @@ from cnnvit.data.official import check_official, read_official
 from cnnvit.errors import Refusal, nearest
 from cnnvit.metrics import Array, spread
 from cnnvit.study.schema import Study
-from cnnvit.study.stages import FAMILIES, SEVERITIES, Stage, family_condition, sigma_condition
+from cnnvit.study.stages import SEVERITIES, Stage, family_condition, sigma_condition
+from cnnvit.study.values import FAMILIES
 
 CHUNK_VALUES = 2**24  # 64 MiB in fp32, so that memory does not grow with the data set
 

@@ -7,7 +7,8 @@ from cnnvit.records.run import CHECKPOINT, HISTORY, SPEC, WEIGHTS, RunFolder
 from cnnvit.study.identity import Job, RunSpec
 
 SPLIT_KEYS = ("validation_fraction", "split_seed")
-PREPROCESSING_KEYS = ("image_size", "mean", "std", "crop_padding", "flip", "resized_crop", "jitter")
+AUGMENTATION_KEYS = ("crop_padding", "flip", "resized_crop", "jitter", "noise")
+PREPROCESSING_KEYS = ("image_size", "mean", "std", *AUGMENTATION_KEYS)
 OTHER_SPLIT = "today's code splits its images otherwise, to keep related photos on one side"
 
 

@@ -23,6 +23,7 @@ from cnnvit.study.publication import Appendix, Publication
 from cnnvit.study.recipe import ImageSize, Recipe, Tuning
 from cnnvit.study.values import (
     DISTINCT,
+    FAMILIES,
     ONE_OR_MORE,
     Count,
     Fraction,
@@ -143,12 +144,21 @@ class Evaluation(Frozen):
     noise_images: Annotated[Whole, Field(ge=2)] | Literal[0] | None = None  # 0 leaves noise out
     sweep: Annotated[tuple[Fraction, ...], ONE_OR_MORE, DISTINCT] = tuple(i / 40 for i in range(9))
     corruptions: bool = True
+    held_out: Annotated[tuple[Text, ...], ONE_OR_MORE, DISTINCT] = ()  # families, reported apart
     official_corruptions: Text | None = None
     robustness_images: Annotated[Whole, Field(ge=2)] | None = None
     adaptation_images: Annotated[Whole, Field(ge=0)] = 2048
     target_accuracy: Annotated[Real, Field(gt=0, le=1)] | None = None
     timing: Timing = Timing()
     exports: Annotated[tuple[Literal["onnx", "int8"], ...], ONE_OR_MORE, DISTINCT] = EXPORTS
+
+    @field_validator("held_out")
+    @classmethod
+    def _known(cls, families: tuple[str, ...]) -> tuple[str, ...]:
+        for family in families:
+            if family not in FAMILIES:
+                raise ValueError(f"there is no corruption {family!r}. {nearest(family, FAMILIES)}")
+        return families
 
 
 class Weights(Frozen):

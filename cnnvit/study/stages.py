@@ -4,14 +4,8 @@ from typing import Literal
 
 from cnnvit.study.fingerprint import digest
 from cnnvit.study.schema import Study
-from cnnvit.study.values import Frozen
+from cnnvit.study.values import FAMILIES, Frozen
 
-FAMILIES = (
-    *("gaussian_noise", "shot_noise", "impulse_noise"),
-    *("defocus_blur", "glass_blur", "motion_blur", "zoom_blur"),
-    *("snow", "fog", "brightness"),
-    *("contrast", "elastic_transform", "pixelate", "jpeg_compression"),
-)
 OFFICIAL_FAMILIES = (*FAMILIES[:8], "frost", *FAMILIES[8:])
 SEVERITIES = (1, 2, 3, 4, 5)
 

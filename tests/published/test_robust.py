@@ -1,0 +1,81 @@
+"""What params/robust.yaml and its search rest on."""
+
+import json
+import runpy
+
+import pandas as pd
+import pytest
+import torch
+from helpers import ROOT
+from sklearn.datasets import load_sample_image
+
+import cnnvit
+from cnnvit.data.distort import add_random_noise
+from cnnvit.models.budget import build_arch
+from cnnvit.study.recipe import Noise
+from cnnvit.study.values import FAMILIES
+
+STUDY = cnnvit.load_study("robust")
+SEARCH = runpy.run_path(str(ROOT / "examples/robust/search.py"))
+
+
+def test_both_are_matched_within_the_budget():
+    costs = cnnvit.check_budget(STUDY)
+    assert (costs[["params", "macs"]] <= [1_100_000, 70_000_000]).all(axis=None)
+    assert (costs[["params_gap", "macs_gap"]] < 0.01).all(axis=None)
+
+
+def test_the_search_and_the_choice_meet_no_held_out_family():
+    held_out = STUDY.evaluation.held_out
+    assert sorted([*held_out, *SEARCH["CORRUPTIONS"]]) == sorted(FAMILIES)
+    assert (STUDY.selection.split, STUDY.selection.weights.corruption) == ("validation", 0)
+
+
+def test_a_misspelt_held_out_family_is_refused():
+    with pytest.raises(cnnvit.Refusal, match="Did you mean 'fog'"):
+        cnnvit.load_study("robust", evaluation={"held_out": ["fogg"]})
+
+
+def test_the_first_steps_remove_noise_and_undo_a_loss_of_contrast():
+    denoise, even_contrast, _ = build_arch(STUDY, "cnn", 100)
+    photo = torch.tensor(load_sample_image("flower.jpg")).permute(2, 0, 1)[None] / 255
+    clean = torch.nn.functional.adaptive_avg_pool2d(photo, 32)
+    noisy = clean + 0.15 * torch.randn(clean.shape, generator=torch.Generator().manual_seed(0))
+    assert (denoise(clean) - clean).std() < 0.01
+    assert (denoise(noisy) - clean).std() < 0.15 / 2
+    faded = torch.lerp(clean.mean(dim=(2, 3), keepdim=True), clean, 0.4)
+    torch.testing.assert_close(
+        even_contrast(4 * faded), even_contrast(4 * clean), atol=0.03, rtol=0
+    )
+
+
+def test_noise_has_its_share_and_its_range():
+    torch.manual_seed(0)
+    noisy = add_random_noise(
+        torch.full((1000, 16, 16, 3), 0.5), Noise(share=0.3, sigma=(0.05, 0.1))
+    )
+    sigmas = noisy.std(dim=(1, 2, 3))
+    assert (sigmas > 0).float().mean() == pytest.approx(0.3, abs=0.04)
+    quartiles = sigmas[sigmas > 0].quantile(torch.tensor([0.25, 0.5, 0.75]))
+    assert quartiles.tolist() == pytest.approx([0.0625, 0.075, 0.0875], abs=0.004)
+
+
+def test_a_stopped_search_goes_on_and_keeps_only_what_gains(tmp_path, monkeypatch):
+    search, table, asked = SEARCH["search"], tmp_path / "trials.csv", []
+
+    def trial(study, arch, settings, data):
+        asked.append(arch)
+        if len(asked) == 6:
+            raise KeyboardInterrupt
+        gains = settings["denoise"] == (arch == "cnn")
+        return {"score": gains + settings["floor"] - settings["epochs"]}
+
+    monkeypatch.setitem(search.__globals__, "run_trial", trial)
+    with pytest.raises(KeyboardInterrupt):
+        search(STUDY, None, table)
+    search(STUDY, None, table)
+    trials = pd.read_csv(table, index_col="trial")
+    assert len(asked) - 1 == len(trials) == 2 * len(SEARCH["CHANGES"])
+    for arch in ("cnn", "vit"):
+        last = json.loads(trials.at[f"{arch}8", "settings"])
+        assert (last["denoise"], last["floor"], last["epochs"]) == (arch == "cnn", 0.075, 10)
