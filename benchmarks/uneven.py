@@ -48,7 +48,7 @@ def main(path: str) -> None:
             torch.manual_seed(seed)
             model = cnnvit.build_model(name, len(data.classes), image_size=64, **args)
             order = even if remedy == "even sampling" else torch.randperm
-            with patch("cnnvit.training.loop.randperm", order):
+            with patch("cnnvit.training.batches.randperm", order):
                 cnnvit.fit(model, data, recipe, seed, loss=losses[remedy])
             scores = cnnvit.evaluate(model, data, recipe, "validation")
             found = balanced_top1(scores["label"].to_numpy(), scores["correct"].to_numpy())

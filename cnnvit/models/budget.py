@@ -5,10 +5,12 @@ import torch
 from torch import nn
 
 from cnnvit.errors import Refusal
-from cnnvit.models.build import build_start, build_unloaded
+from cnnvit.models.build import BUILT_IN, build_start, build_unloaded
 from cnnvit.models.cost import count_macs, count_params
+from cnnvit.models.logits import keep_only_logits, logits_in
 from cnnvit.models.pooled import with_pooling
 from cnnvit.study.schema import Study
+from cnnvit.study.values import LIBRARIES
 
 
 def build_arch(study: Study, arch: str, classes: int, loaded: bool = True) -> nn.Module:
@@ -19,6 +21,8 @@ def build_arch(study: Study, arch: str, classes: int, loaded: bool = True) -> nn
             raise Refusal(f"leave {key} out of args: it comes from the data and the recipe.")
         build = build_start if loaded else build_unloaded
         model = build(entry.model, classes, size, entry.args, entry.weights)
+        if entry.model.partition(":")[0] not in (*BUILT_IN, *LIBRARIES):
+            keep_only_logits(model, classes)
         return with_pooling(model, size, classes) if entry.pooled else model
     except Refusal as error:
         raise Refusal(f"{study.path}: models.{arch}: {error}") from error
@@ -29,7 +33,7 @@ def check_logits(model: nn.Module, size: int, classes: int) -> None:
     for training in (False, True):
         try:
             with torch.no_grad():
-                logits = model.train(training)(torch.zeros(2, 3, size, size))
+                logits = logits_in(model.train(training)(torch.zeros(2, 3, size, size)), classes)
         except (RuntimeError, AssertionError, ValueError) as error:
             raise Refusal(
                 f"it fails on {size}-pixel images; check recipe.image_size. ({error})"

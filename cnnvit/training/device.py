@@ -37,13 +37,14 @@ class Machine:
     precision: Precision
     compiled: bool = False
     known_layers: bool = False  # none of the model's is a user's own
+    plain_steps: bool = False  # a user's optimiser or augmentation rules out a CUDA graph
 
     @property
     def replays(self) -> bool:
         """Whether steps are replayed from a CUDA graph. It repeats what Python did once, and a
         user's layer may draw or count in Python. A loss scaler decides in Python too."""
         safe = (self.known_layers or self.compiled) and self.precision != "fp16"
-        return safe and self.device.type == "cuda"
+        return safe and not self.plain_steps and self.device.type == "cuda"
 
     @property
     def dtype(self) -> torch.dtype:

@@ -7,19 +7,18 @@ The learning rate is a function of the step, and order, augmentation and dropout
 import math
 import random
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, nn, randperm
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
-from cnnvit.data.augment import channel_statistics, crop_and_flip, draw_views, normalise, unit_scale
-from cnnvit.data.distort import add_random_noise, distort, draw_distortions
+from cnnvit.data.augment import channel_statistics, normalise
 from cnnvit.errors import Refusal
 from cnnvit.metrics import balanced_top1, balancing, is_uneven, macro_f1
 from cnnvit.study.recipe import Recipe, best_epoch
@@ -32,15 +31,14 @@ from cnnvit.training.batch_norm import (
     set_training,
     shuffled_batches,
 )
+from cnnvit.training.batches import Augment, epoch_batches
 from cnnvit.training.device import Machine, repeatable
 from cnnvit.training.examples import Examples, Images
 from cnnvit.training.fast.layers import accelerated, laid_out, place
-from cnnvit.training.fast.replay import Batch, Step, replayed
+from cnnvit.training.fast.replay import Step, replayed
 
 Loss = Callable[..., Tensor]  # logits and labels -> one number
-Augment = Callable[[Tensor], Tensor]  # (batch, 3, size, size) from 0 to 1, in and out
 VALIDATION_BATCHES = 4  # at once, where launches would otherwise cost more than the work
-PIXELS_TOGETHER = 2**22  # of small batches that are augmented at once, for the same reason
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,8 @@ class State:
     scaler: torch.amp.GradScaler
     history: list[dict[str, float]] = field(default_factory=list)
     best: dict[str, Tensor] = field(default_factory=dict)
-    rate_factors: tuple[float, ...] = (1.0,)  # each parameter group's rate over the recipe's
+    # Each parameter group's rate over the recipe's; none if the caller sets the rates.
+    rate_factors: tuple[float, ...] = (1.0,)
     refits: bool = False  # whether BatchNorm's statistics are measured anew before each validation
     loss: Loss | None = None  # in place of cross-entropy
     loss_takes_rows: bool = False
@@ -143,6 +142,15 @@ def learning_rate(step: int, steps: int, recipe: Recipe) -> float:
     return recipe.lr * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
 
 
+def _set_rates(state: State, scheduled: float) -> float:
+    """Returns the first group's rate."""
+    if not state.rate_factors:
+        return optimisers.rates(state.optimiser)[0]
+    rates = [scheduled * factor for factor in state.rate_factors]
+    optimisers.set_rates(state.optimiser, rates)
+    return rates[0]
+
+
 def _updater(state: State, recipe: Recipe, machine: Machine) -> Step:
     model, optimiser, scaler = state.model, state.optimiser, state.scaler
     compiled = torch.compile(model, dynamic=False) if machine.compiled else model
@@ -169,42 +177,6 @@ def _updater(state: State, recipe: Recipe, machine: Machine) -> Step:
         return loss.detach()
 
     return update
-
-
-def _batches(
-    train: Examples,
-    recipe: Recipe,
-    machine: Machine,
-    first_step: int,
-    augment: Augment | None = None,
-) -> Iterator[Batch]:
-    """One epoch's augmented batches. All but noise is drawn at its start, on the CPU."""
-    images, labels = train
-    count = len(labels)
-    statistics = channel_statistics(recipe, machine.device, machine.dtype)
-    order = randperm(count)
-    views = draw_views(count, recipe)
-    distortions = draw_distortions(count, recipe).to(machine.dtype)
-
-    # Batches are augmented in groups, unless that would change what is drawn for them.
-    sizes, together = batch_sizes(count, recipe.batch_size), 1
-    if machine.replays and not (recipe.jitter or recipe.noise or augment):
-        together = max(1, PIXELS_TOGETHER // (recipe.batch_size * recipe.image_size**2))
-    groups = [sizes[first : first + together] for first in range(0, len(sizes), together)]
-    totals = [sum(group) for group in groups]
-    drawn = [each.to(machine.device).split(totals) for each in (order, views, distortions)]
-
-    parts = zip(groups, *drawn, strict=True)
-    for step, (group, rows, view, distortion) in enumerate(parts, first_step):
-        x = crop_and_flip(images[rows], view, recipe.crop_padding)
-        x = distort(x, distortion, recipe, step)
-        if recipe.noise:
-            x = add_random_noise(unit_scale(x, machine.dtype), recipe.noise)
-        if augment:
-            x = unit_scale(x, machine.dtype).permute(0, 3, 1, 2)
-            x = augment(x).permute(0, 2, 3, 1)
-        x = normalise(x, statistics)
-        yield from zip(x.split(group), labels[rows].split(group), rows.split(group), strict=True)
 
 
 def validated(
@@ -254,8 +226,9 @@ def fit(
 
     with accelerated(model, machine), repeatable(recipe.deterministic):
         if machine.replays and optimisers.is_capturable(state.optimiser):
-            few = train[0], train[1][: sum({sizes[0], sizes[-1]})]  # for a batch of each size
-            batches = list(_batches(few, recipe, machine, 0))
+            batches = list(
+                epoch_batches(train, sorted(set(sizes), reverse=True), recipe, machine, 0)
+            )
             replay = replayed(update, batches, state.modules, state.optimiser)
         while len(state.history) < recipe.last_epoch(state.best_epoch):
             epoch = len(state.history) + 1
@@ -264,11 +237,9 @@ def fit(
                 seed_epoch(seed, epoch)
                 loss_sum = torch.zeros((), device=machine.device, dtype=machine.dtype)
                 set_training(model, state.frozen)
-                for images, labels, rows in _batches(train, recipe, machine, step, state.augment):
-                    lr = learning_rate(step, steps, recipe)
-                    rates = [lr * factor for factor in state.rate_factors]
-                    optimisers.set_rates(state.optimiser, rates)
-                    loss_sum += (replay or update)(images, labels, rows) * len(images)
+                for batch in epoch_batches(train, sizes, recipe, machine, step, state.augment):
+                    lr = _set_rates(state, learning_rate(step, steps, recipe))
+                    loss_sum += (replay or update)(*batch) * len(batch[0])
                     step += 1
                     if step % len(sizes):
                         yield step, False
@@ -287,7 +258,7 @@ def fit(
                     "complete. Lower recipe.lr, or try again with CNNVIT_PRECISION=fp32."
                 )
             row = {"epoch": epoch, "train_loss": train_loss, **scores}
-            end_epoch(state, row | {"lr": rates[0], "train_seconds": seconds} | merits)
+            end_epoch(state, row | {"lr": lr, "train_seconds": seconds} | merits)
             yield step, True
 
 

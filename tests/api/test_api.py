@@ -117,7 +117,7 @@ def test_fit_keeps_the_best_epoch_and_takes_a_loss_and_an_augmentation(study, da
     assert list(map(len, seen)) == [1, 2, 3] and history["val_top1"].idxmax() == 0
     kept = cnnvit.evaluate(model, data, study.recipe, "validation")["correct"].mean()
     assert kept == history["val_top1"][0] > history["val_top1"][2]
-    assert batches[1].shape == (64, 3, 8, 8) and (batches[1].min(), batches[1].max()) == (0, 1)
+    assert batches[-2].shape == (64, 3, 8, 8) and (batches[-2].min(), batches[-2].max()) == (0, 1)
     assert torch.equal(state, torch.get_rng_state())
     blind = cnnvit.fit(linear(), data, study.recipe, augment=torch.zeros_like)
     assert blind["train_loss"].min() > 2.2

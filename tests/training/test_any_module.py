@@ -51,7 +51,8 @@ class Net(nn.Module):
             x = x * np.random.uniform(0.5, 1)
         self.kept = x = x.relu()
         views = self.idiom in ("view", "all") or (self.idiom == "training_view" and self.training)
-        return self.head(x.view(len(x), -1) if views else x.flatten(1))
+        logits = self.head(x.view(len(x), -1) if views else x.flatten(1))
+        return (x, logits) if self.idiom == "all" else logits
 """
 QUICK = "evaluation: {corruptions: false, sweep: [], adaptation_images: 64, exports: [onnx]}\n"
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cnnvit.models.logits import LogitsOnly
 from cnnvit.models.restoring import borrowed, isolated
 from cnnvit.models.vit import Attention, EncoderBlock, ViT
 from cnnvit.training.device import Machine
@@ -53,6 +54,8 @@ def conv_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _class_token_swap(model: nn.Module, machine: Machine) -> dict[nn.Module, Forward]:
+    if isinstance(model, LogitsOnly):
+        model = model.model
     if type(model) is not ViT or machine.device.type != "cpu" or machine.compiled:
         return {}
     return {
