@@ -149,6 +149,12 @@ def forecast(curve: pd.DataFrame) -> Forecast | None:
     gain = error * (1 - 2**-exponent)
 
     # The law may be off by half the gain, and it matters which images happen to be added.
-    standard_error = np.sqrt(error * (1 - error) / asked)
-    reach = np.hypot(gain / 2, standard_error)
+    reach = gain / 2 + _standard_error(curve, error, asked)
     return Forecast(float(gain), float(max(0, gain - reach)), float(min(error, gain + reach)))
+
+
+def _standard_error(curve: pd.DataFrame, error: float, asked: int) -> float:
+    """Of the last point. Related images make its folds differ more than single ones would."""
+    folds = curve[curve["share"] == curve["share"].max()].groupby("fold")[["right", "asked"]].sum()
+    between_folds = (folds["right"] / folds["asked"]).sem()
+    return float(np.fmax(between_folds, np.sqrt(error * (1 - error) / asked)))

@@ -66,7 +66,7 @@ def _reading(runs: StudyRuns) -> list[str]:
 
 def _leaves(keys: Mapping[str, object]) -> dict[str, object]:
     """Each flag is named for the key that it sets, without the keys above that."""
-    leaves = {}
+    leaves: dict[str, object] = {}
     for key, value in keys.items():
         leaves |= _leaves(value) if isinstance(value, dict) else {key: value}
     return leaves

@@ -53,7 +53,7 @@ def test_the_forecasts_range_holds_the_true_gain_of_simulated_tasks():
             for count in (320, 640)
         )
         held += found.low <= after - before <= found.high
-        assert 0 <= found.low <= found.gain <= found.high < 0.15, task
+        assert 0 <= found.low <= found.gain <= found.high < 0.2, task
     assert held >= 16
 
 

@@ -160,6 +160,16 @@ def test_every_candidate_has_the_accuracy_that_was_measured_of_it(real):
     assert "accuracy" in report.tables
 
 
+def test_held_out_corruptions_have_their_own_mean(real):
+    asked = real.study.evaluation.model_copy(update={"held_out": ("fog", "snow")})
+    table = Report([with_study(real, evaluation=asked)]).tables["corruptions"].set_index("Family")
+    expected = [
+        real.scores("cnn", condition=f"{f}:{n}") for f in asked.held_out for n in range(1, 6)
+    ]
+    found = table.loc["mean of the held-out families", "CNN (%)"]
+    assert found == pytest.approx(100 * np.mean(expected))
+
+
 def test_the_gallery_starts_with_the_most_confident_mistake(real, report):
     best = max(real.archs, key=lambda arch: real.scores(arch).mean())
     row = np.argmax(real.scores(best, "confidence")[0] * ~real.scores(best)[0])
