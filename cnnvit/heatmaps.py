@@ -37,7 +37,9 @@ def heatmap(
     batches = np.split(versions, range(COVERED_BATCH, len(versions), COVERED_BATCH))
     logits = np.concatenate([np.asarray(model(batch), np.float64) for batch in batches])
     log_odds = logits[:, label] - np.logaddexp.reduce(np.delete(logits, label, axis=1), axis=1)
-    lost = (log_odds[0] - log_odds[1:]).clip(min=0).reshape(grid + 1, grid + 1)
+    lost = log_odds[0] - log_odds[1:]
+    usual = max(0, np.median(lost))  # what a cover costs anywhere
+    lost = (lost - usual).clip(min=0).reshape(grid + 1, grid + 1)
 
     distances = np.abs(np.arange(size)[:, None] + 0.5 - centres)
     bilinear = (1 - distances / reach).clip(min=0)

@@ -17,7 +17,7 @@ import pandas as pd
 import pytest
 import torch
 from helpers import ROOT, command, cpu, variant
-from parts import PATCH, SIDE, part, save_parts
+from inspected_parts import PATCH, SIDE, part, save_parts
 from PIL import Image
 from sklearn.metrics import balanced_accuracy_score, recall_score
 
