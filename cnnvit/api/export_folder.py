@@ -43,7 +43,7 @@ def write_folder(
         about["training_sha256"] = checksum(files[TRAINING])
     files[ABOUT] = json.dumps(about, indent=1, ensure_ascii=False).encode() + b"\n"
     files[SCRIPT] = standalone_script()
-    files[CARD] = model_card(runs, run, runtime, statuses, refusals).encode()
+    files[CARD] = model_card(runs, run, runtime, refusals).encode()
     folder.mkdir(exist_ok=True)
     for name, content in files.items():
         (folder / name).write_bytes(content)

@@ -10,7 +10,7 @@ from cnnvit import metrics
 from cnnvit.analysis.inspection import rate_of
 from cnnvit.analysis.results import summarise, timing_table
 from cnnvit.analysis.runs import ScoredRun, StudyRuns
-from cnnvit.analysis.statuses import NEVER, Refusals, Statuses
+from cnnvit.analysis.statuses import NEVER, Refusals, Statuses, statuses_of
 from cnnvit.analysis.tables import RUNTIMES
 from cnnvit.errors import counted
 from cnnvit.report.answer import describe_inspection, recommendation
@@ -55,8 +55,9 @@ LIMITS = (
 
 
 def model_card(
-    runs: StudyRuns, run: ScoredRun, runtime: str, statuses: Statuses, refusals: Refusals | None
+    runs: StudyRuns, run: ScoredRun, runtime: str, refusals: Refusals | None = None
 ) -> str:
+    statuses = statuses_of(runs, run, runtime)
     study, arch = runs.study, run.job.arch
     # A card is passed on with its model, so its commands name none of this machine's folders.
     public = runs.changed(study=study.model_copy(update={"is_public": True}))
