@@ -12,7 +12,7 @@ from cnnvit.metrics import Array
 
 DISPUTED_ODDS = 10  # how much likelier than an image's label another class must be
 FLAT = 0.005  # a gain in accuracy that is not worth twice the images
-USUAL_EXPONENT, EXPONENT_SPREAD = 0.15, 0.1  # of the images, by which errors fall
+USUAL_EXPONENT, EXPONENT_SPREAD = 0.15, 0.15  # of the images, by which errors fall
 CROSSED = 0.25  # of two classes' images. If more get the other's name, nothing separates them.
 
 
@@ -72,11 +72,15 @@ def needs_table(held_out: pd.DataFrame) -> pd.DataFrame:
     """The classes that are missed more often than the rest, the neediest first.
 
     Errors fall as a power of the images, so one more image gains a class's recall the most where
-    its share of errors over its number of images is highest.
+    its share of errors over its number of images is highest. More images would not help two classes
+    that nothing separates.
     """
     is_missed = held_out["label"] != held_out["prediction"]
     table = is_missed.groupby(held_out["label"]).agg(images="size", missed="mean")
     table = table[table["missed"] > is_missed.mean()]
+    pair = inseparable_pair(held_out)
+    if pair:
+        table = table.drop(index=[pair.first, pair.second], errors="ignore")
     need = table["missed"] / table["images"]
     return table.loc[need.sort_values(ascending=False, kind="stable").index]
 
@@ -143,7 +147,7 @@ def forecast(curve: pd.DataFrame) -> Forecast | None:
     measured = -np.polyfit(log_images, np.log(errors), 1)[0]
 
     # A few mistakes give no reliable exponent, so it is drawn towards the usual one.
-    variance = (1 - error) / (error * asked) / (len(points) * log_images.var())
+    variance = (1 - errors.mean()) / (errors.mean() * asked) / (len(points) * log_images.var())
     trust = EXPONENT_SPREAD**2 / (EXPONENT_SPREAD**2 + variance)
     exponent = max(0, trust * measured + (1 - trust) * USUAL_EXPONENT)
     gain = error * (1 - 2**-exponent)

@@ -24,7 +24,7 @@ from cnnvit.study.schema import SMALL_MIB
 
 MOST_CLASSES_NAMED = 3
 TOO_WIDE = 0.3  # a range of accuracy that says nothing about whether a model is fit for use
-MOST_ERRORS = 1 / 3  # with more, a model cannot work alone
+MOST_ERRORS = 1 / 4  # with more, a model cannot work alone
 LEAST_PASSED = 0.5  # of the normal photos. With fewer, a person still does most of the work.
 
 
@@ -91,9 +91,11 @@ def _small_alternative(choice: Choice, arch: str) -> Paragraph:
 
 
 def teaching(choice: Choice) -> Iterator[Paragraph]:
-    """How to improve a small alternative that is only frozen."""
-    runs = choice.runs
-    if choice.small and runs.study.models[choice.small].head == "frozen":
+    """How to improve a small alternative that is only frozen, and is behind."""
+    runs, arch, small = choice.runs, choice.arch, choice.small
+    if not arch or not small or runs.study.models[small].head != "frozen":
+        return
+    if Tested(runs, small).accuracy < Tested(runs, arch).accuracy:
         command = run_command(runs, quick=None, max_file_mib=SMALL_MIB)
         yield Paragraph(
             "A large model can teach the small one, which often helps:", command=command
@@ -238,12 +240,15 @@ def warnings(runs: StudyRuns) -> list[str]:
     return told
 
 
-def warnings_in_short(choice: Choice) -> Iterator[Paragraph]:
-    """The opening words of each, and then `changed_data`, all as one line."""
-    openings = [re.split(r"[.:] ", warning)[0].rstrip(".") for warning in warnings(choice.runs)]
-    told = f"See the report's warnings: {'; '.join(openings)}." if openings else ""
-    changed = next(changed_data(choice), None)
-    if changed:
-        yield Paragraph(f"{told} {changed.text}".strip(), "note", changed.command)
-    elif told:
-        yield Paragraph(told, "note")
+def warnings_in_short(runs: StudyRuns) -> Iterator[Paragraph]:
+    """The opening words of each."""
+    openings = [re.split(r"[.:] ", warning)[0].rstrip(".") for warning in warnings(runs)]
+    if openings:
+        yield Paragraph(f"Warnings, explained at the report's end: {'; '.join(openings)}.", "note")
+
+
+def notes_on_one_line(choice: Choice) -> Iterator[Paragraph]:
+    """For the terminal."""
+    notes = [*warnings_in_short(choice.runs), *changed_data(choice)]
+    if notes:
+        yield Paragraph(" ".join(note.text for note in notes), "note", notes[-1].command)

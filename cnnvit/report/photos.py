@@ -16,7 +16,7 @@ from cnnvit.errors import Refusal
 from cnnvit.metrics import Array
 from cnnvit.records.run import WEIGHTS
 from cnnvit.report import advice
-from cnnvit.report.display import Paragraph, Prose, paragraphs
+from cnnvit.report.display import Prose, paragraphs
 from cnnvit.report.frames import Frames
 from cnnvit.report.next_steps import Evidence, next_steps
 from cnnvit.study.stages import scaled_variant
@@ -38,8 +38,13 @@ class PhotoFrames(Frames):
         found = [*advice.shipping(choice), *advice.teaching(choice), *advice.changed_data(choice)]
         if self.study.candidates:  # or the page has these with its `verdict`
             found += paragraphs(self.study.note or "", "note")[:1]
-            found += [Paragraph(warning, "note") for warning in advice.warnings(choice.runs)]
+            found += advice.warnings_in_short(choice.runs)
         return Prose(found)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Whatever may spoil the figures, each with its remedy."""
+        return advice.warnings(self._one("warnings"))
 
     @property
     def next_steps(self) -> Prose:

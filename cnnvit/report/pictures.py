@@ -11,7 +11,7 @@ from PIL import Image
 from cnnvit.metrics import Array
 from cnnvit.report.style import WIDTH_INCHES, Figure, keep_text, theme
 
-LETTERS_A_ROW = 120  # that fit across a figure
+LETTERS_A_ROW = 108  # that fit across a figure
 
 
 def images(

@@ -81,7 +81,7 @@ class Report(PhotoFrames):
         if not self.study.candidates:
             return self.verdict
         choice = self._choice("answer")
-        found = [*advice.shipping(choice), *advice.warnings_in_short(choice)]
+        found = [*advice.shipping(choice), *advice.notes_on_one_line(choice)]
         return Prose([*found, *self.next_steps.paragraphs])
 
     @property

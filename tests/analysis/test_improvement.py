@@ -29,6 +29,7 @@ def test_a_rare_class_that_is_often_missed_needs_images_most():
     table = needs_table(answers([[980, 10, 10], [120, 180, 0], [6, 0, 14]]))
     assert list(table.index) == [2, 1]
     assert table.to_numpy().tolist() == [[20, 0.3], [300, 0.4]]
+    assert needs_table(answers([[90, 5, 5], [0, 55, 45], [0, 50, 50]])).empty
 
 
 def nearest_mean(features, labels):

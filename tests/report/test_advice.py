@@ -115,11 +115,11 @@ def test_the_answer_has_one_accuracy_and_three_steps_in_under_ten_lines(frozen):
     right = report.chosen_predictions["correct"]
     assert lines[0].startswith(f"The best model is A. It got {right.mean():.1%} of 359 test photos")
     assert lines[1].startswith("Its file takes 31 MiB, and a photo takes about 2 ms.")
-    assert lines[2] == "See the report's warnings: Pictures in two classes (3); Odd."
+    assert lines[2] == "Warnings, explained at the report's end: Pictures in two classes (3); Odd."
     assert [line[:2] for line in lines[3:]] == ["1.", "2.", "3."]
     assert f"Check {report.held_out['disputed'].sum()} labels" in lines[3]
     assert f"gain {100 * report.forecast.gain:.1f} points" in lines[4]
-    assert doubts[0] in str(report.shipping)
+    assert doubts[0] in said("photos", report)
 
 
 def test_the_curve_is_drawn_with_its_forecast_or_is_called_flat(frozen, monkeypatch):
