@@ -135,19 +135,17 @@ class PhotoFrames(Frames):
         curve = self._stored_curve("forecast")
         return None if curve is None else improvement.forecast(curve)
 
-    @property
-    def has_heatmaps(self) -> bool:
-        """Whether this machine has what `heatmaps` needs: the images, the weights and PyTorch."""
-        job = self._chosen_run("has_heatmaps").job
-        has_weights = (self.by_dataset[0].store.find(job) / WEIGHTS).exists()
-        return self.has_images and has_weights and find_spec("torch") is not None
-
     def heatmaps(self, places: Iterable[int]) -> list[Array]:
-        """These test images, each glowing where the chosen run finds evidence for its answer."""
-        if not self.has_heatmaps:
-            raise Refusal("Heat maps need the images, the weights and PyTorch: see `has_heatmaps`.")
+        """These test images, each glowing where the chosen run finds evidence for its answer.
+
+        It is refused without the images, the weights or PyTorch.
+        """
+        job = self._chosen_run("heatmaps()").job
+        run = self.by_dataset[0].store.find(job)
+        if not (self.has_images and (run / WEIGHTS).exists() and find_spec("torch")):
+            raise Refusal("Heat maps need the images, the run's weights and PyTorch.")
         from cnnvit.evaluation.overlays import overlays
 
-        job, places = self._chosen_run("heatmaps()").job, list(places)
+        places = list(places)
         answers = self.chosen_predictions.loc[places, "prediction"].tolist()
-        return overlays(job, self.by_dataset[0].store.find(job), places, answers)
+        return overlays(job, run, places, answers)

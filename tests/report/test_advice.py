@@ -103,7 +103,9 @@ def test_a_published_page_names_no_file_and_no_folder(frozen, tmp_path):
     report = Report([runs], tmp_path)
     told = said("photos", report) + str(report.shipping) + str(report.answer)
     assert "disputes" in told and "/home/me" not in told and str(runs.store.folder) not in told
-    assert not list(tmp_path.glob("*.csv")) and not report.has_heatmaps
+    assert not list(tmp_path.glob("*.csv"))
+    with pytest.raises(Refusal, match="Heat maps need the images"):
+        report.heatmaps([0])
     with pytest.raises(Refusal, match="published report shows no image"):
         report.suspects  # noqa: B018
 
