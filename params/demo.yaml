@@ -15,4 +15,4 @@ recipe:
   flip: false  # a mirrored digit is not that digit
   mean: [0.3, 0.3, 0.3]
   std: [0.3, 0.3, 0.3]
-evaluation: {robustness_images: 100, adaptation_images: 256, target_accuracy: 0.97}
+evaluation: {robustness_images: 100, adaptation_images: 256}

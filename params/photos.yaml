@@ -2,7 +2,7 @@
 # All these models are screened. Add any that timm or torchvision has, or remove one with `NAME: null`.
 title: Which pretrained model suits these photos?
 data: ../photos
-screen: {finalists: 2}
+screen: {finalists: 2, larger_size: 256}
 seeds: [1, 2, 3]   # the later ones run only while the choice is close
 models:
   mobilenet:
@@ -40,29 +40,29 @@ models:
     weights: augreg_in21k_ft_in1k
     label: ViT-Tiny
     licence: Apache-2.0
-    recipe: {lr: 5e-5}
+    recipe: {lr: 2e-4}
   vit-small:
     model: timm:vit_small_patch16_224
     weights: augreg_in21k_ft_in1k
     label: ViT-Small
     licence: Apache-2.0
-    recipe: {lr: 5e-5}
+    recipe: {lr: 2e-4}
   convnext:
     model: timm:convnext_tiny
     weights: fb_in22k
     label: ConvNeXt-Tiny
     licence: Apache-2.0
-    recipe: {lr: 5e-5}
+    recipe: {lr: 2e-4}
   dinov2:
     model: timm:vit_small_patch14_dinov2
     weights: lvd142m
     label: DINOv2-Small
     licence: Apache-2.0
-    recipe: {lr: 1e-5}
-recipe:   # of the fine-tuning. Each model is fed its checkpoint's own mean and deviation
-  epochs: 4
+    recipe: {lr: 5e-5}
+recipe:   # of the last layers' fine-tuning. Each model is fed its checkpoint's own mean and deviation
+  epochs: 3
   batch_size: 16
-  lr: 3e-4
+  lr: 1e-3
   warmup_fraction: 0.1
   weight_decay: 0.01
   image_size: 160
@@ -71,7 +71,7 @@ recipe:   # of the fine-tuning. Each model is fed its checkpoint's own mean and 
   validation_fraction: 0.2
 evaluation:   # the least that a choice needs. `cnnvit export` makes and scores the ONNX file
   batch_size: 8
-  noise_images: 60
+  noise_images: 0
   robustness_images: 200
   sweep: []
   corruptions: false

@@ -121,7 +121,8 @@ class StudyRuns:
     def is_weighted(self) -> bool:
         """Whether the weighted score chooses. If not, balanced accuracy does."""
         one_budget = self.study.budget and len(self.study.tiers) == 1 and self.is_matched
-        return self.study.selection.has_weights or bool(one_budget)
+        rule = self.study.selection
+        return not rule.normal and (rule.has_weights or bool(one_budget))
 
     @property
     def is_scaled(self) -> bool:

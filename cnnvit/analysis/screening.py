@@ -1,6 +1,7 @@
 """The rules of a screen: who is ruled out, who is dropped, and who goes on as a finalist."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -8,23 +9,43 @@ import pandas as pd
 from cnnvit.analysis.selection import broken_limits
 from cnnvit.metrics import Array, balancing
 from cnnvit.records.formats import Cost
-from cnnvit.study.finalists import SCREENED_LIMITS
-from cnnvit.study.schema import Selection, Study
+from cnnvit.study.finalists import SCREENED_LIMITS, needs_timing
+from cnnvit.study.schema import SMALL_MIB, Selection, Study
 
-FIRST_IMAGES, FIRST_A_CLASS, GROWTH = 160, 8, 3
+FIRST_IMAGES, FIRST_A_CLASS, GROWTH = 160, 8, 2.5
 HOPELESS_ERRORS, HOPELESS_GAP = 1.5, 0.02  # behind the leader by both
 CONTENDER_GAP = 0.01  # behind the leader: a model further back is not worth the time of tuning
-MUCH_CHEAPER = 1.5
+NOTHING_TO_GAIN = 0.99  # a frozen model this good leaves too few mistakes to show a better one
 SEED_GAP = 0.005  # about how far a second seed moves a mean
 # A model is measured in PyTorch, on this machine. Elsewhere it may be this much faster.
 ELSEWHERE = 4
+# How much smaller and faster an int8 file is expected to be. The choice goes by the real file.
+INT8_SMALLER, INT8_FASTER = 3.6, 2.5
 
 
-def ruled_out(study: Study, costs: Mapping[str, Cost]) -> dict[str, str]:
-    """The models that are sure to break a limit, and how."""
+@dataclass(frozen=True)
+class Admission:
+    """How the models stand to the study's limits."""
+
+    as_it_is: list[str]
+    as_int8: list[str]
+    ruled_out: dict[str, str]  # with the reason
+    small: list[str]  # of those that are within the limits as they are
+
+    @property
+    def eligible(self) -> list[str]:
+        return [*self.as_it_is, *self.as_int8]
+
+    @property
+    def contests(self) -> list[list[str]]:
+        """Each of these groups gives a finalist, since an int8 file may turn out to fail."""
+        return [group for group in (self.eligible, self.as_it_is, self.small) if group]
+
+
+def admit(study: Study, costs: Mapping[str, Cost]) -> Admission:
     rule = study.selection
     limits = Selection(**rule.model_dump(include=SCREENED_LIMITS))
-    found = {}
+    found = Admission([], [], {}, [])
     for arch, cost in costs.items():
         figures = cost.figures
         if rule.runtime == "int8":
@@ -32,17 +53,38 @@ def ruled_out(study: Study, costs: Mapping[str, Cost]) -> dict[str, str]:
         if rule.runtime != "eager" or rule.hardware:
             figures["latency_ms"] /= ELSEWHERE
         broken = broken_limits(figures, limits)
-        if broken:
-            found[arch] = "; ".join(broken)
+        in_int8 = figures | {"file_mib": figures["file_mib"] / INT8_SMALLER}
+        in_int8["latency_ms"] /= INT8_FASTER
+        if not broken:
+            found.as_it_is.append(arch)
+        elif needs_timing(study) or broken_limits(in_int8, limits):  # that has its own runtime
+            found.ruled_out[arch] = "; ".join(broken)
+        else:
+            found.as_int8.append(arch)
+        if not broken and figures["file_mib"] <= SMALL_MIB:
+            found.small.append(arch)
     return found
+
+
+def may_teach(study: Study, admission: Admission) -> list[str]:
+    """The pretrained models that break a limit. A quick study teaches none."""
+    if study.screen and study.screen.quick:
+        return []
+    return [arch for arch in admission.ruled_out if study.models[arch].weights]
 
 
 def rounds(images: int, classes: int) -> list[int]:
     """How many images each round of the screen has. The last has them all."""
     counts = [max(FIRST_IMAGES, FIRST_A_CLASS * classes)]
     while 1.5 * counts[-1] < images:
-        counts.append(GROWTH * counts[-1])
+        counts.append(round(GROWTH * counts[-1]))
     return [*counts[:-1], images]
+
+
+def in_turns(labels: Array) -> Array:
+    """The rows in an order in which the classes take turns, so that the first are a fair trial."""
+    turn = pd.Series(labels).groupby(labels).cumcount()
+    return np.argsort(turn.to_numpy(), kind="stable")
 
 
 def can_be_scored(labels: Array, families: Array) -> Array:
@@ -63,29 +105,38 @@ def hopeless(correct: Mapping[str, Array], labels: Array, kept: int) -> dict[str
     }
 
 
-def pick_finalists(
-    correct: Mapping[str, Array], labels: Array, costs: Mapping[str, Cost], most: int
-) -> tuple[list[str], list[str]]:
-    """From the last round: the models to keep frozen, and up to `most` to fine-tune.
+def survivors(
+    correct: Mapping[str, Array], labels: Array, contests: list[list[str]], kept: int
+) -> set[str]:
+    """The models that can still win one of the contests. Of the first, the best `kept` stay."""
+    left: set[str] = set()
+    for place, contest in enumerate(contests):
+        own = {arch: correct[arch] for arch in contest if arch in correct}
+        if own:
+            left |= own.keys() - hopeless(own, labels, kept if place == 0 else 1)
+    return left
 
-    Beside the best, the fastest of the much cheaper ones that keep up with it is kept frozen.
-    """
-    accuracy = {arch: np.mean(own * balancing(labels)) for arch, own in correct.items()}
-    ranked = sorted(accuracy, key=lambda arch: -accuracy[arch])
-    best, behind = ranked[0], hopeless(correct, labels, kept=1)
 
-    def is_much_cheaper(arch: str) -> bool:
-        own, leader = costs[arch].figures, costs[best].figures
-        return any(MUCH_CHEAPER * own[cost] <= leader[cost] for cost in own)
+def winners(merits: Mapping[str, float], contests: list[list[str]]) -> list[str]:
+    """Each contest's best, and of equals the first."""
+    fields = ([arch for arch in contest if arch in merits] for contest in contests)
+    return list(dict.fromkeys(max(field, key=merits.__getitem__) for field in fields if field))
 
-    cheap = [arch for arch in ranked if arch not in behind and is_much_cheaper(arch)]
-    cheap.sort(key=lambda arch: costs[arch].latency_ms)
-    near = [arch for arch in ranked if accuracy[best] - accuracy[arch] <= CONTENDER_GAP]
-    return [best, *cheap[:1]], near[:most]
+
+def worth_tuning(merits: Mapping[str, float], eligible: Collection[str], most: int) -> list[str]:
+    """The best model and those close behind it."""
+    ranked = sorted((arch for arch in eligible if arch in merits), key=lambda arch: -merits[arch])
+    best = merits[ranked[0]]
+    if best >= NOTHING_TO_GAIN:
+        return []
+    return [arch for arch in ranked if best - merits[arch] <= CONTENDER_GAP][:most]
 
 
 def is_close(means: Mapping[str, float], seeded: set[str], seeds: int) -> bool:
-    """Whether another seed could change which of these has the highest mean."""
+    """Whether another seed could change which fine-tuned model wins.
+
+    One that only draws level with a frozen model is not worth more time.
+    """
     best = max(means, key=means.__getitem__)
-    rivals = [means[arch] for arch in means if arch != best and seeded & {arch, best}]
-    return means[best] - max(rivals, default=-1) < SEED_GAP / seeds
+    rivals = [means[arch] for arch in seeded - {best}]
+    return best in seeded and means[best] - max(rivals, default=-1) < SEED_GAP / seeds

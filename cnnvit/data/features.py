@@ -1,7 +1,6 @@
 """A small pretrained model's features of a data set's previews, cached by pixel hash."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from io import BytesIO
 from pathlib import Path
@@ -58,12 +57,13 @@ def _cached(
 
 
 def _computed(compute: Callable[[Any], Array], files: list[BytesIO]) -> Array:
-    """Each thread takes whole batches, since layers this small do not divide well."""
     settings = _model().pretrained_cfg
     import torch
 
+    from cnnvit.models.threads import side_by_side
+
     mean, deviation = (255 * torch.tensor(settings[key]) for key in ("mean", "std"))
-    size, threads = (PREVIEW_PIXELS, PREVIEW_PIXELS), torch.get_num_threads()
+    size = (PREVIEW_PIXELS, PREVIEW_PIXELS)
 
     def batch(start: int) -> Array:
         images = map(Image.open, files[start : start + BATCH])
@@ -71,12 +71,7 @@ def _computed(compute: Callable[[Any], Array], files: list[BytesIO]) -> Array:
         pixels = np.stack([np.asarray(image) for image in resized])
         return compute(((torch.from_numpy(pixels) - mean) / deviation).permute(0, 3, 1, 2))
 
-    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
-    try:
-        return np.concatenate(list(pool.map(batch, range(0, len(files), BATCH))))
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)
+    return np.concatenate(list(side_by_side(batch, range(0, len(files), BATCH))))
 
 
 @cache

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy.optimize import minimize_scalar
 
 from cnnvit import metrics
@@ -18,6 +19,7 @@ from cnnvit.records.run import KEYS, LOCK, LOGIT, WEIGHTS, Key, RunFolder
 from cnnvit.study.identity import Job
 from cnnvit.study.stages import Stage, scaled_variant
 from cnnvit.training.device import Machine
+from cnnvit.training.frozen import Frozen
 
 TEMPERATURES = (0.05, 20.0)
 IN_FULL = ("clean", "noise")  # in other stages, only correctness is stored
@@ -75,6 +77,12 @@ def _evaluate_stage(stage: Stage, scorers: dict[RunFolder, Scorer], dataset: Dat
     outputs: dict[RunFolder, dict[Key, list[tuple[Array, Array]]]] = {
         r: defaultdict(list) for r in scorers
     }
+    if stage.kind == "clean" and stage.variant == "base":
+        for run in [run for run, scorer in scorers.items() if scorer.offsets is not None]:
+            _write_stage(stage, scorers[run].job, run, _from_features(run, scorers[run], dataset))
+            del scorers[run]
+    if not scorers:
+        return
     for chunk in chunks(stage, dataset, next(iter(scorers.values())).job.study):
         for run in scorers:
             for variant, scorer in variants[run].items():
@@ -91,6 +99,20 @@ def _evaluate_stage(stage: Stage, scorers: dict[RunFolder, Scorer], dataset: Dat
             answers, labels = zip(*parts, strict=True)
             whole[key] = np.concatenate(answers), np.concatenate(labels)
         _write_stage(stage, scorer.job, run, whole)
+
+
+def _from_features(
+    run: RunFolder, scorer: Scorer, dataset: Dataset
+) -> dict[Key, tuple[Array, Array]]:
+    """A frozen run has its validation answers, and its features of test images are kept."""
+    folds, validation, test = run.folds(), dataset["validation"], dataset["test"]
+    assert folds
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        logits = Frozen(scorer.job, [test], scorer.model, scorer.machine).logits()
+    return {
+        ("base", "validation", "clean"): (folds.logits[-len(validation) :], validation.labels),
+        ("base", "test", "clean"): (logits, test.labels),
+    }
 
 
 def _write_stage(

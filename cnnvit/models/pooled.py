@@ -29,8 +29,8 @@ class Pooled(nn.Module):
         super().__init__()
         self.body = body
         self.indices = list(maps)
-        self.own_features = own_features
-        self.head = nn.Linear(own_features + 2 * sum(maps.values()), classes)
+        self.widths = [own_features, *(width for width in maps.values() for _ in ("mean", "max"))]
+        self.head = nn.Linear(sum(self.widths), classes)
 
     def forward(self, images: Tensor) -> Tensor:
         last, maps = self.body.forward_intermediates(images, self.indices, norm=True)
@@ -38,6 +38,11 @@ class Pooled(nn.Module):
         for each in maps:
             parts += [each.mean(dim=(2, 3)), each.amax(dim=(2, 3))]
         return self.head(torch.cat(parts, dim=1))
+
+
+def widths_of(model: nn.Module, head: nn.Linear) -> list[int]:
+    """How the head's inputs divide: the model's own features come first."""
+    return model.widths if isinstance(model, Pooled) else [head.in_features]
 
 
 @torch.no_grad()

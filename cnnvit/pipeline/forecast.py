@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from cnnvit.analysis.screening import FIRST_IMAGES, ruled_out
+from cnnvit.analysis.screening import FIRST_IMAGES, admit, may_teach
 from cnnvit.data.cache import locate, prepare
 from cnnvit.data.dataset import open_dataset
 from cnnvit.data.sources.detect import find_source
@@ -19,29 +19,38 @@ from cnnvit.study.datasets import NAMES
 from cnnvit.study.schema import Study
 
 # In batched forward passes over all the images, as measured with `photos`.
-SURVIVORS = 3  # that go through the whole screen. The slowest models usually are the best
-PASSES_TO_SCORE, PASSES_AN_EPOCH = 1, 3
+SURVIVORS = 2  # that go through the whole screen
+PASSES_TO_SCORE, PASSES_AN_EPOCH = 0.5, 1.3
+PASSES_IF_TAUGHT = 5  # times as many, for more epochs at a larger size
 FIXED_SECONDS = 20  # for the kernels, loading the models and the report
 
 
 def forecast(study: Study, store: Store, source: str, kernels: Kernels) -> str:
     images, classes = _count(study, source)
-    costs = _costs(study, store, kernels).with_heads(classes)
-    excluded = ruled_out(study, costs)
-    lines = [f"{study.labels[arch]} is ruled out: {why}." for arch, why in excluded.items()]
-    left = {arch: cost for arch, cost in costs.items() if arch not in excluded}
-    if not left:
+    measured = _costs(study, store, kernels).with_heads(classes)
+    costs = {arch: measured[arch] for arch in study.models}
+    admission = admit(study, costs)
+    teachers = may_teach(study, admission)
+    lines = [f"{study.labels[a]} is ruled out: {why}." for a, why in admission.ruled_out.items()]
+    if not admission.eligible:
         raise Refusal("\n".join([*lines, "No model is left. Raise a limit, or add a model."]))
+    if admission.as_int8:
+        names = ", ".join(study.labels[arch] for arch in admission.as_int8)
+        lines.append(f"Within the limits only as int8: {names}.")
+    if teachers:
+        lines.append(
+            "Those that are ruled out are screened too, as the best may teach a smaller one. "
+            f"{_download(study, costs, teachers)} is downloaded for that. --quick does not."
+        )
+    left = [*admission.eligible, *teachers]
     untrained = [study.labels[arch] for arch in left if not study.models[arch].weights]
     if untrained:
         lines.append(
             f"Without pretrained weights, {' and '.join(untrained)} will be screened on random "
             "features. To train every model in full, extend photos-plain."
         )
-    unfetched = [arch for arch in left if not is_fetched(study.models[arch].repository)]
-    mib = sum(left[arch].download_mib for arch in unfetched)
-    download = f"{mib:,.0f} MiB" if mib else "Nothing"
-    seconds = _seconds(study, list(left.values()), images)
+    download = _download(study, costs, left)
+    seconds = _seconds(study, costs, admission.eligible, teachers, images)
     lines.append(
         f"{study.name}: {counted(len(left), 'model')} to screen on {images:,} images. "
         f"{download} to download, and about {duration(seconds)} of work on this machine."
@@ -49,15 +58,26 @@ def forecast(study: Study, store: Store, source: str, kernels: Kernels) -> str:
     return "\n".join(lines)
 
 
-def _seconds(study: Study, costs: list[Cost], images: int) -> float:
+def _download(study: Study, costs: dict[str, Cost], archs: list[str]) -> str:
+    unfetched = [arch for arch in archs if not is_fetched(study.models[arch].repository)]
+    mib = sum(costs[arch].download_mib for arch in unfetched)
+    return f"{mib:,.0f} MiB" if mib else "Nothing"
+
+
+def _seconds(
+    study: Study, costs: dict[str, Cost], eligible: list[str], teachers: list[str], images: int
+) -> float:
+    """The slowest models usually are the best."""
     assert study.screen
-    paces = sorted((cost.batched_ms / 1e3 for cost in costs), reverse=True)
-    slowest = paces[:SURVIVORS]
-    screen = min(images, FIRST_IMAGES) * sum(paces) + images * sum(slowest)
+    paces = {arch: costs[arch].batched_ms / 1e3 for arch in (*eligible, *teachers)}
+    slowest = sorted(paces.values(), reverse=True)[:SURVIVORS]
+    seconds = min(images, FIRST_IMAGES) * sum(paces.values()) + images * sum(slowest)
     passes = PASSES_TO_SCORE
     if not study.screen.quick:
         passes += PASSES_TO_SCORE + PASSES_AN_EPOCH * study.recipe.epochs
-    return FIXED_SECONDS + screen + passes * images * sum(slowest) / len(slowest)
+    if teachers:
+        passes *= PASSES_IF_TAUGHT
+    return FIXED_SECONDS + seconds + passes * images * max(paces[arch] for arch in eligible)
 
 
 def _costs(study: Study, store: Store, kernels: Kernels) -> Costs:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from cnnvit.analysis.inspection import normal_class
 from cnnvit.data.dataset import Dataset, fetch_images, open_dataset
 from cnnvit.data.official import check_official
 from cnnvit.errors import Refusal
@@ -57,7 +58,7 @@ def screen(plan: Plan, kernels: Kernels) -> Plan:
 
     split_digest = _open(plan, study.datasets[0]).split_digest
     stored = read_screening(study, store, use_published=not plan.retrain)
-    if not (stored and stored.is_current(split_digest)):
+    if not (stored and stored.is_current(study, split_digest)):
         print("Screening the frozen models")
         watch(_execute(plan, "screen", kernels), count)
     chosen = finalists(study, store)
@@ -70,6 +71,8 @@ def screen(plan: Plan, kernels: Kernels) -> Plan:
 def tell_of_data(plan: Plan) -> None:
     """Whatever the audit would say is said before any training."""
     for dataset in plan.study.datasets:
+        if plan.study.selection.normal:
+            normal_class(plan.study, _open(plan, dataset).classes)  # which refuses an unknown one
         if dataset.family_count:
             families = (
                 "1 family" if dataset.family_count == 1 else f"{dataset.family_count:,} families"

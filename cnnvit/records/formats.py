@@ -8,7 +8,7 @@ from cnnvit.errors import counted
 from cnnvit.study.datasets import DataName
 from cnnvit.study.fingerprint import digest
 from cnnvit.study.recipe import Normalisation
-from cnnvit.study.schema import Timing
+from cnnvit.study.schema import Screen, Study, Timing
 from cnnvit.study.stages import Stage
 from cnnvit.study.values import Frozen
 
@@ -194,6 +194,7 @@ class Screened(Frozen):
     images: int = 0  # in its last round
     accuracy: float | None = None  # balanced, in that round
     dropped: str = ""
+    is_over: bool = False  # a limit
 
 
 class Screening(Frozen):
@@ -204,14 +205,23 @@ class Screening(Frozen):
     hardware: Hardware
     commit: str | None
     split_digest: str
+    settings: Screen | None = None  # a screen without them read only each model's last layer
     models: dict[str, Screened]
     unfetched: tuple[str, ...]
     frozen: tuple[str, ...]  # the finalists that become runs as they are
     tuned: tuple[str, ...]  # and those that are fine-tuned
+    teacher: str | None = None  # of those
+    int8: tuple[str, ...] = ()  # the models that can meet the limits only as int8
 
-    def is_current(self, split_digest: str) -> bool:
+    def is_current(self, study: Study, split_digest: str) -> bool:
         """A checkpoint that could not be fetched gets another try."""
-        return split_digest == self.split_digest and not self.unfetched
+        if not (self.settings and study.screen) or self.unfetched:
+            return False
+        has_teachers = any(each.is_over for each in self.models.values())
+        if has_teachers and self.settings.quick and not study.screen.quick:
+            return False
+        is_same_size = self.settings.larger_size == study.screen.larger_size
+        return is_same_size and split_digest == self.split_digest
 
 
 class Progress(Frozen):

@@ -9,8 +9,9 @@ from cnnvit.errors import Refusal
 from cnnvit.records.files import read_sealed
 from cnnvit.records.formats import Costs, Progress, Screening
 from cnnvit.records.store import Store
-from cnnvit.study.finalists import costs_id, of_finalists, screen_id
-from cnnvit.study.schema import FROZEN, Candidate, Study
+from cnnvit.study.finalists import costs_id, of_finalists, parse_arch, screen_id
+from cnnvit.study.recipe import Tuning
+from cnnvit.study.schema import FROZEN, TAUGHT, Candidate, Study
 
 
 def costs_file(study: Study) -> Path:
@@ -63,33 +64,62 @@ def finalists(study: Study, store: Store, more_seeds: int = 0) -> Study:
     if not (study.screen and screening):
         raise Refusal(f"{study.name}'s screen has not ended. `cnnvit run` goes on with it.")
 
-    def is_trained(archs: list[str], seeds: int) -> bool:
-        jobs = store.jobs(of_finalists(study, archs, seeds))
-        return all(store.find(job).is_complete for job in jobs)
+    def study_of(archs: list[str], seeds: int) -> Study:
+        if not screening.settings:
+            return _as_trained(of_finalists(study, archs, seeds, pooled=False), store)
+        return of_finalists(study, archs, seeds, teacher=screening.teacher, int8=screening.int8)
 
-    tuned = [arch for arch in screening.tuned if not study.screen.quick or is_trained([arch], 1)]
+    def is_trained(archs: list[str], seeds: int) -> bool:
+        return all(store.find(job).is_complete for job in store.jobs(study_of(archs, seeds)))
+
+    tuned = [arch + TAUGHT if screening.teacher else arch for arch in screening.tuned]
+    if study.screen.quick:
+        tuned = [arch for arch in tuned if is_trained([arch], 1)]
     seeds = 1
     while tuned and seeds < len(study.seeds) and is_trained(tuned, seeds + 1):
         seeds += 1
-    archs = [arch + FROZEN for arch in screening.frozen] + tuned
-    candidates = tuple(_candidate(study, screening, arch) for arch in screening.models)
-    chosen = of_finalists(study, archs, seeds + more_seeds)
-    return chosen.model_copy(update={"candidates": candidates})
+    chosen = study_of([arch + FROZEN for arch in screening.frozen] + tuned, seeds + more_seeds)
+    teacher = screening.teacher if tuned else None
+    candidates = tuple(_candidate(study, screening, arch, teacher) for arch in screening.models)
+    changes = {"candidates": candidates, "is_quick": bool(screening.tuned and not tuned)}
+    return chosen.model_copy(update=changes)
 
 
-def _candidate(study: Study, screening: Screening, arch: str) -> Candidate:
-    own = screening.models[arch]
-    fate: Literal["finalist", "behind", "over a limit", "not loaded"] = "behind"
+def _as_trained(study: Study, store: Store) -> Study:
+    """An earlier release's finalists, with the epochs and rates that its `photos` gave them."""
+    stored = [run.spec() for run in store.others() if run.is_complete]
+    for job in store.jobs(study):
+        if job.spec.head == "frozen" or store.find(job).is_complete:
+            continue
+        for spec in stored:
+            if spec.model_copy(update={"recipe": job.spec.recipe}) == job.spec:
+                tuning = Tuning(**spec.recipe.model_dump(include=set(Tuning.model_fields)))
+                entry = study.models[job.arch].model_copy(update={"recipe": tuning})
+                then = spec.recipe.model_dump(include={"epochs", "patience"})
+                changes = {
+                    "models": study.models | {job.arch: entry},
+                    "recipe": study.recipe.model_copy(update=then),
+                }
+                study = study.model_copy(update=changes)
+    return study
+
+
+def _candidate(study: Study, screening: Screening, arch: str, teacher: str | None) -> Candidate:
+    own, parts = screening.models[arch], parse_arch(study, arch)
+    fate: Literal["finalist", "behind", "over a limit", "teacher", "not loaded"] = "behind"
     if arch in (*screening.frozen, *screening.tuned):
         fate = "finalist"
+    elif arch == teacher:
+        fate = "teacher"
     elif arch in screening.unfetched:
         fate = "not loaded"
-    elif not own.images:
+    elif own.is_over or not own.images:
         fate = "over a limit"
     return Candidate(
         arch=arch,
-        label=study.labels[arch],
-        licence=study.models[arch].licence,
+        label=parts.label(study),
+        licence=study.models[parts.key].licence,
+        image_size=parts.size or study.recipe.image_size,
         params=own.cost.params,
         macs=own.cost.macs,
         latency_ms=own.cost.latency_ms,
@@ -97,5 +127,5 @@ def _candidate(study: Study, screening: Screening, arch: str) -> Candidate:
         images=own.images,
         accuracy=own.accuracy,
         fate=fate,
-        reason="" if own.images else own.dropped,
+        reason="" if fate in ("finalist", "behind") else own.dropped,
     )

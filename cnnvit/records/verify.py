@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from cnnvit.errors import Refusal
-from cnnvit.records.run import CHECKPOINT, HISTORY, SPEC, WEIGHTS, RunFolder
+from cnnvit.records.run import CHECKPOINT, WEIGHTS, RunFolder
 from cnnvit.study.identity import Job, RunSpec
 
 SPLIT_KEYS = ("validation_fraction", "split_seed")
@@ -54,7 +54,7 @@ def faults(run: RunFolder, wanted: RunSpec) -> list[str]:
             reasons.append(f"stale attempt: completed by attempt {done.attempt}, of {newest}")
     except Refusal as error:
         return [str(error)]
-    for name in (SPEC, HISTORY, WEIGHTS):
+    for name in done.checksums:
         try:
             if name != WEIGHTS or (run / name).exists():  # a record without weights still reports
                 run.checked(name)

@@ -41,6 +41,7 @@ from cnnvit.study.values import (
 EXPORTS: Final = ("onnx", "int8")  # the runtimes with a file, and so an accuracy, of their own
 FROZEN = "-frozen"  # ends the name of a finalist that is not fine-tuned
 TAUGHT = "-taught"  # and of one that a better model teaches
+TAUGHT_EPOCHS = 2  # times the recipe's
 SMALL_MIB = 15  # a screen always offers a model whose file is no larger
 STEPS = ("screen", "budget", "train", "evaluate", "export", "latency")  # each has a notebook
 MOST_TRIALS = 64
@@ -121,6 +122,7 @@ class Screen(Frozen):
     """A first step that ranks the study's models, frozen, so that only the best are trained."""
 
     finalists: Count = 2
+    larger_size: ImageSize | None = None  # at which the best small models are tried too
     quick: bool = False
 
 
@@ -323,6 +325,8 @@ class StudyFile(Reading):
         recipe = self.recipe.model_copy(update={"image_size": self.size_of(arch)})
         if entry.head == "frozen":  # only what decides its images, so that no other key renames it
             return Recipe(**recipe.model_dump(include=FEATURE_KEYS), epochs=1, crop_padding=0)
+        if entry.teacher:
+            recipe = recipe.model_copy(update={"epochs": TAUGHT_EPOCHS * recipe.epochs})
         return recipe.model_copy(update=entry.recipe.given | settings)
 
     def size_of(self, arch: str) -> int:
@@ -369,8 +373,8 @@ class Candidate(Frozen):
     file_mib: float  # in fp32
     images: int = 0  # on which it was cross-validated, frozen; 0 if it was not tried
     accuracy: float | None = None  # balanced, on those images
-    fate: Literal["finalist", "behind", "over a limit", "not loaded"]
-    reason: str = ""  # for the last two
+    fate: Literal["finalist", "behind", "over a limit", "teacher", "not loaded"]
+    reason: str = ""  # for the last three
 
 
 class Study(StudyFile):
@@ -382,6 +386,7 @@ class Study(StudyFile):
     datasets: tuple[DataName, ...] = ()  # what `data`, or --data in its place, was found to be
     candidates: tuple[Candidate, ...] = ()  # from which its models were picked, if they were
     is_timed: bool = True
+    is_quick: bool = False  # whether --quick left out a model that would have been fine-tuned
     is_public: bool = False  # whether its report is to be published, and so may show no image
 
     @property

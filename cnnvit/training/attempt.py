@@ -28,11 +28,11 @@ from cnnvit.records.run import RunFolder
 from cnnvit.records.verify import OTHER_SPLIT, Outdated, verify
 from cnnvit.study.datasets import NAMES, PUBLISHED
 from cnnvit.study.identity import Job
+from cnnvit.training import finalist
 from cnnvit.training.checkpoint import load_checkpoint, restore, save_checkpoint
 from cnnvit.training.device import Machine
 from cnnvit.training.examples import examples
 from cnnvit.training.fast.layers import keep_freed_memory
-from cnnvit.training.frozen import Frozen
 from cnnvit.training.loop import (
     State,
     batch_sizes,
@@ -41,7 +41,6 @@ from cnnvit.training.loop import (
     needs_refit,
     seed_epoch,
     start,
-    validated,
 )
 from cnnvit.training.probes import describe_job, fed_recipe, outputs
 from cnnvit.training.remembering import image_keys, remember
@@ -70,15 +69,16 @@ def train_run(
         terms = {"split": dataset.split_digest, "balanced": bool(prior)}
         code = describe_job(job, count).model_copy(update=terms)
 
-        seed_epoch(job.seed, 0)
-        model = build_arch(job.study, job.arch, job.dataset.classes)
-        refits = needs_refit(model, recipe, count, bool(job.spec.weights))
-        state = start(model, recipe, machine, refits, log_prior=prior)
+        state, fitted = _start(job, dataset, machine, prior)
         if (run / files.CHECKPOINT).exists():
             _resume(job, run, state, dataset, code)
         attempt = _record_attempt(job, run, state, machine, code)
-        if job.spec.head and not state.history:
-            _fit_head(job, dataset, state, machine, attempt)
+        extra_files = {}
+        if fitted and job.spec.head == "frozen":  # its one epoch leaves the loop nothing to do
+            spent = {"peak_memory_mib": round(machine.peak_memory_mib(), 1), "attempt": attempt}
+            end_epoch(state, fitted.epoch(state) | spent)
+            extra_files = fitted.files()
+        del fitted  # and with it the features
 
         train, validation = examples(dataset["train"]), examples(dataset["validation"])
         per_epoch = len(batch_sizes(count, recipe.batch_size))
@@ -106,8 +106,8 @@ def train_run(
                 with suppress(Refusal):  # it is only a hint, and a reader may hold it
                     write_sealed(run / files.PROGRESS, progress)
                 yield progress
-        _complete(job, run, state, dataset, per_epoch * len(state.history))
-        remember_run(model, job, run, dataset)
+        _complete(job, run, state, dataset, per_epoch * len(state.history), extra_files)
+        remember_run(state.model, job, run, dataset)
 
 
 def _resume(job: Job, run: RunFolder, state: State, dataset: Dataset, today: Code) -> None:
@@ -142,19 +142,22 @@ def _record_attempt(job: Job, run: RunFolder, state: State, machine: Machine, co
     return attempt.number
 
 
-def _fit_head(job: Job, dataset: Dataset, state: State, machine: Machine, attempt: int) -> None:
-    """For a frozen model this is its one epoch, which leaves the loop nothing to do."""
-    frozen = Frozen(job, dataset, state.model, machine)
-    train_logits, validation_logits = frozen.fit()
-    if job.spec.head != "frozen":
-        return
-    train_labels, validation_labels = (torch.from_numpy(split.labels) for split in frozen.splits)
-    on_train, _ = validated(state, train_logits, train_labels, job.spec.recipe)
-    scores, merits = validated(state, validation_logits, validation_labels, job.spec.recipe)
-    seconds = frozen.seconds * len(dataset["train"]) / len(frozen.order)
-    row = {"epoch": 1, "train_loss": on_train["val_loss"], **scores, "lr": 0}
-    spent = {"peak_memory_mib": round(machine.peak_memory_mib(), 1), "attempt": attempt}
-    end_epoch(state, row | {"train_seconds": seconds} | merits | spent)
+def _start(
+    job: Job, dataset: Dataset, machine: Machine, prior: tuple[float, ...]
+) -> tuple[State, finalist.Fitted | None]:
+    seed_epoch(job.seed, 0)
+    model = build_arch(job.study, job.arch, job.dataset.classes)
+    recipe, fitted, loss = fed_recipe(job), None, None
+    refits = needs_refit(model, recipe, len(dataset["train"]), bool(job.spec.weights))
+    if job.spec.head:
+        fitted = finalist.fit_head(job, dataset, model, machine)
+        finalist.leave_last_layers(job, fitted)
+        if job.spec.teacher:
+            loss = finalist.teaching(job, fitted, machine)
+    state = start(
+        model, recipe, machine, refits, loss, log_prior=prior, loss_takes_rows=loss is not None
+    )
+    return state, fitted
 
 
 def other_terms(dataset: Dataset, code: Code, split_digest: str | None = None) -> list[str]:
@@ -178,6 +181,8 @@ def other_terms(dataset: Dataset, code: Code, split_digest: str | None = None) -
 def remember_run(model: nn.Module, job: Job, run: RunFolder, dataset: Dataset | None) -> None:
     """Gives a finished run's model the record that `fit` gives, so that `evaluate` can use it."""
     done = run.completion()
+    learnt = ("train", "validation") if files.FOLDS in done.checksums else ("train",)
+    keys = [image_keys(dataset[name]).tobytes() for name in learnt] if dataset else []
     record = TrainingRecord(
         classes=job.dataset.class_names or done.data.classes,
         image_size=job.spec.recipe.image_size,
@@ -185,7 +190,7 @@ def remember_run(model: nn.Module, job: Job, run: RunFolder, dataset: Dataset | 
         log_prior=done.log_prior,
         data_digest=job.dataset.digest,
         split_digest=done.data.split_digest,
-        image_keys=image_keys(dataset["train"]).tobytes() if dataset else b"",
+        image_keys=b"".join(keys),
     )
     remember(model, record)
 
@@ -200,7 +205,14 @@ def _write_history(run: RunFolder, state: State) -> str:
     return write_atomic(run / files.HISTORY, text.encode())
 
 
-def _complete(job: Job, run: RunFolder, state: State, dataset: Dataset, steps: int) -> None:
+def _complete(
+    job: Job,
+    run: RunFolder,
+    state: State,
+    dataset: Dataset,
+    steps: int,
+    extra_files: dict[str, bytes],
+) -> None:
     normalisation = fed_recipe(job).normalisation
     model = state.model.cpu()
     model.load_state_dict(state.best)
@@ -210,6 +222,8 @@ def _complete(job: Job, run: RunFolder, state: State, dataset: Dataset, steps: i
         files.HISTORY: _write_history(run, state),
         files.WEIGHTS: write_atomic(run / files.WEIGHTS, weights),
     }
+    for name, content in extra_files.items():
+        checksums[name] = write_atomic(run / name, content)
     groups = {name: dataset[name].groups for name in ("validation", "test")}
     data = DataRecord(
         name=job.dataset.name,

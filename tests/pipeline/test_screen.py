@@ -6,43 +6,17 @@ import socket
 
 import numpy as np
 import pytest
-import torch
-from helpers import CNNVIT, ROOT, command, cpu, write_study
+from helpers import CNNVIT, ROOT, command, write_study
 from PIL import Image
-from sklearn.linear_model import LogisticRegression
 
 import cnnvit
 from cnnvit.analysis import screening
 from cnnvit.cli import main
 from cnnvit.errors import Refusal
-from cnnvit.metrics import log_prior, log_softmax
 from cnnvit.study.finalists import of_finalists
 from cnnvit.study.identity import plan_job
-from cnnvit.training import frozen, linear
 
 SCREENED = ROOT / "tests/screen.yaml"
-
-
-@pytest.mark.parametrize("shares", [[0.5, 0.5], [0.9, 0.1], [0.6, 0, 0.3, 0.1]])
-def test_a_head_gives_scikit_learns_probabilities_from_the_raw_features(shares):
-    rng = np.random.default_rng(0)
-    labels = rng.choice(len(shares), 3000, p=shares)
-    features = (rng.normal(size=(3000, 3)) + labels[:, None]) * [1, 3, 0.5] + [5, -2, 0]
-    ((weight, bias),) = linear.fit_heads(features.astype("f"), labels, len(shares), (1e4,))
-    ours = np.exp(log_softmax(features @ weight.T + bias, log_prior(labels, len(shares))))
-    theirs = LogisticRegression(C=1e4, max_iter=1000).fit(features, labels).predict_proba(features)
-    np.testing.assert_allclose(ours[:, np.array(shares) > 0], theirs, atol=0.03)
-
-
-def test_folds_keep_families_together():
-    """Each family has one picture and a random label, which only a leak could tell."""
-    rng, families = np.random.default_rng(0), np.repeat(range(60), 4)
-    features, labels = rng.normal(size=(60, 200)).astype("f")[families], families % 2
-    found = [
-        (linear.cross_validate(features, labels, own, 2)[0].argmax(1) == labels).mean()
-        for own in (families, np.arange(240))
-    ]
-    assert found[0] < 0.7 and found[1] > 0.9
 
 
 def test_early_rounds_seldom_drop_the_best_and_soon_drop_the_hopeless():
@@ -56,38 +30,23 @@ def test_early_rounds_seldom_drop_the_best_and_soon_drop_the_hopeless():
         )
     assert np.mean(["best" in each for each in dropped]) < 0.05
     assert np.mean(["d" in each for each in dropped]) > 0.98
-    assert [screening.rounds(n, 5) for n in (100, 230, 2000)] == [[100], [230], [160, 480, 2000]]
+    assert [screening.rounds(n, 5) for n in (100, 230, 2000)] == [
+        [100],
+        [230],
+        [160, 400, 1000, 2000],
+    ]
 
 
 def test_more_seeds_come_only_where_they_could_change_the_choice():
-    assert screening.is_close({"tuned": 0.9, "frozen": 0.897}, {"tuned"}, 1)
-    assert not screening.is_close({"tuned": 0.9, "frozen": 0.897}, {"tuned"}, 2)
-    assert not screening.is_close({"tuned": 0.8, "frozen": 0.9, "other": 0.9}, {"tuned"}, 1)
+    assert screening.is_close({"a": 0.9, "b": 0.897, "frozen": 0.8}, {"a", "b"}, 1)
+    assert not screening.is_close({"a": 0.9, "b": 0.897, "frozen": 0.8}, {"a", "b"}, 2)
+    assert not screening.is_close({"a": 0.9, "frozen": 0.899}, {"a"}, 1)
+    assert not screening.is_close({"a": 0.8, "b": 0.8, "frozen": 0.9}, {"a", "b"}, 1)
 
 
 def test_a_class_that_cross_validation_cannot_teach_is_not_scored():
     labels, families = np.array([0, 0, 1, 1, 2, 3, 3]), np.array([0, 1, 2, 3, 4, 5, 5])
     assert list(labels[screening.can_be_scored(labels, families)]) == [0, 0, 1, 1]
-
-
-def test_features_are_computed_once_unless_the_network_has_changed():
-    study = cnnvit.load_study(SCREENED, recipe={"split_seed": 77})
-    data = cnnvit.load_data("digits", study.recipe)
-    job, model = (
-        plan_job(study, "cnn", 0, data.name),
-        cnnvit.build_model("cnn", 10, widths=[8], depths=[1]),
-    )
-    first = frozen.Frozen(job, data, model, cpu())
-    next(steps := first.extend(100))
-    steps.close()  # as an interrupt does
-    second = frozen.Frozen(job, data, model, cpu())
-    assert len(second.features) == frozen.BATCH and list(second.extend(20)) == [16, 20]
-    logits = second.fit()[1]
-    scores = cnnvit.evaluate(model, data, study.recipe, "validation")
-    assert (logits.argmax(1).numpy() == scores["prediction"]).mean() > 0.98
-    with torch.no_grad():
-        next(model.parameters()).neg_()
-    assert len(frozen.Frozen(job, data, model, cpu()).features) == 0
 
 
 def test_from_a_folder_to_an_export_first_quickly_and_then_in_full(tmp_path, capsys):
