@@ -52,6 +52,7 @@ def test_a_class_that_cross_validation_cannot_teach_is_not_scored():
 def test_from_a_folder_to_an_export_first_quickly_and_then_in_full(tmp_path, capsys):
     digits = cnnvit.load_data("digits", cnnvit.load_study(SCREENED).recipe)["train"]
     for place, (image, label) in enumerate(zip(digits.images, digits.labels, strict=True)):
+        label = (label + 1) % 4 if place % 20 == 0 and label < 4 else label  # or nothing is tuned
         if label < 4:
             (folder := tmp_path / f"photos/{label}").mkdir(parents=True, exist_ok=True)
             Image.fromarray(image).save(folder / f"{place}.png")

@@ -135,7 +135,8 @@ def trained(study, store, arch, **keys):
     return job, store.own(job)
 
 
-def test_a_head_that_learnt_the_validation_images_is_not_scored_on_them(pretrained):
+def test_a_head_that_learnt_the_validation_images_is_not_scored_on_them(pretrained, monkeypatch):
+    monkeypatch.setattr(linear, "PENALTIES", (0.01,))  # so that it learns them by heart
     study, data, store = pretrained
     job, run = trained(study, store, "test_resnet-frozen")
     validation = data["validation"]
@@ -155,18 +156,21 @@ def test_a_head_that_learnt_the_validation_images_is_not_scored_on_them(pretrain
     assert np.array_equal(clean["base", "test", "clean"]["prediction"], expected)
 
 
-def test_teaching_trains_the_last_half_towards_the_teacher(pretrained, tmp_path, monkeypatch):
+def test_teaching_costs_nothing_only_where_the_student_tells_the_same_as_the_teacher():
+    torch.manual_seed(0)
+    student, head = torch.randn(100, 6), torch.nn.Linear(6, 2)
+    loss = teaching.Teaching(head, student, student @ torch.randn(6, 20), smoothing=0)
+    rows, labels = torch.arange(100), torch.arange(100) % 2
+    logits = head(student)
+    plain = torch.nn.functional.cross_entropy(logits, labels)
+    assert 0 <= loss(logits, labels, rows) - plain < 0.05 * teaching.WEIGHT
+    assert loss(logits, labels, rows.roll(1)) - plain > 0.8 * teaching.WEIGHT
+
+
+def test_teaching_trains_only_the_last_half(pretrained, tmp_path):
     study, _, store = pretrained
-    agreements = []
-
-    def noted(*features):
-        agreements.append(torch.nn.functional.cosine_similarity(*features))
-        return agreements[-1]
-
-    monkeypatch.setattr(teaching, "cosine_similarity", noted)
     job, run = trained(study, store, "test_resnet-taught", teacher="test_convnext")
     assert len(run.history()) == 2 and run.folds() is None
-    assert agreements[0].mean() > 0.1 and agreements[0].requires_grad
 
     body = load_model(job, run).body
     before = load_file(tmp_path / "test_resnet.safetensors")
