@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import pandas as pd
 
+from cnnvit.analysis.thresholds import pass_rate
 from cnnvit.metrics import Array, balancing, majority_share, spread
 from cnnvit.records.formats import Attempt, Completion, DataRecord, ExportRecord
 from cnnvit.records.run import Folds, Key
@@ -153,8 +154,14 @@ class StudyRuns:
         return ~np.isin(places, self.data.with_relative.get(split, ()))
 
     def best_run(self, arch: str) -> ScoredRun:
-        """The seed that is exported: the best in balanced accuracy on validation images."""
-        weights = balancing(self.labels["validation", "clean"])
+        """The seed that is exported: the best on validation images, by what the study ranks by."""
+        rule, labels = self.study.selection, self.labels["validation", "clean"]
+        if rule.normal in self.data.classes:
+            normal = self.data.classes.index(rule.normal)
+            logits = [record.logits["base", "validation"] for record in self.records[arch]]
+            rates = [pass_rate(own, labels, normal, rule.max_miss) for own in logits]
+            return self.records[arch][np.argmax(rates)]
+        weights = balancing(labels)
         accuracies = self.scores(arch, split="validation") @ weights
         return self.records[arch][accuracies.round(9).argmax()]
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from cnnvit.analysis.selection import broken_limits
-from cnnvit.metrics import Array, balancing
+from cnnvit.metrics import Array, balanced_top1, balancing
 from cnnvit.records.formats import Cost
 from cnnvit.study.finalists import SCREENED_LIMITS, needs_timing
 from cnnvit.study.schema import SMALL_MIB, Selection, Study
@@ -106,14 +106,25 @@ def hopeless(correct: Mapping[str, Array], labels: Array, kept: int) -> dict[str
 
 
 def survivors(
-    correct: Mapping[str, Array], labels: Array, contests: list[list[str]], kept: int
+    correct: Mapping[str, Array],
+    labels: Array,
+    contests: list[list[str]],
+    finalists: int,
+    is_first: bool,
 ) -> set[str]:
-    """The models that can still win one of the contests. Of the first, the best `kept` stay."""
+    """After a round, the best few of each contest, less those that are hopeless in it.
+
+    The first round is too small to leave only one, or to tell the best from the next.
+    """
+    most = 2 * finalists if is_first else finalists
     left: set[str] = set()
     for place, contest in enumerate(contests):
         own = {arch: correct[arch] for arch in contest if arch in correct}
-        if own:
-            left |= own.keys() - hopeless(own, labels, kept if place == 0 else 1)
+        if not own:
+            continue
+        behind = hopeless(own, labels, kept=finalists if is_first and place == 0 else 1)
+        ranked = sorted(own, key=lambda arch: -balanced_top1(labels, own[arch]))
+        left |= set(ranked[: max(2, most)]) - behind.keys()
     return left
 
 

@@ -131,7 +131,7 @@ def small_alternative(choice: Choice) -> Iterator[str]:
             f"{other.passed.share:.1%}."
         )
     if runs.study.models[small].head == "frozen":
-        without = " and without --quick" if _is_quick(runs) else ""
+        without = " and without --quick" if runs.study.is_quick else ""
         yield f"With --max-file-mib {SMALL_MIB}{without}, the best model would teach a small one."
     yield f"To take it: {export_command(runs, small)}"
 
@@ -324,10 +324,5 @@ def _candidates(runs: StudyRuns) -> Iterator[str]:
     missing = [each.label for each in candidates if each.fate == "not loaded"]
     if missing:
         yield f"Not tried, as the weights could not be loaded: {listing(missing)}."
-    if _is_quick(runs):
+    if runs.study.is_quick:
         yield "This was a quick run. Without --quick, the best model is also fine-tuned."
-
-
-def _is_quick(runs: StudyRuns) -> bool:
-    heads = {entry.head for entry in runs.study.models.values()}
-    return bool(runs.study.candidates) and heads == {"frozen"}

@@ -84,5 +84,5 @@ def _steps(choice: Choice, evidence: Evidence) -> Iterator[tuple[str, str]]:
 
 
 def _was_quick(runs: StudyRuns) -> bool:
-    is_frozen = all(entry.head == "frozen" for entry in runs.study.models.values())
+    is_frozen = runs.study.is_quick
     return is_frozen and runs.study.flags.get("screen") == {"quick": True}

@@ -94,8 +94,8 @@ class Race:
                 if count == len(order):
                     self.merits[arch] = self._merit(logits, labels, accuracy)
                 self._write_progress(left)
-            kept = self.study.screen.finalists if count == counts[0] else 1
-            staying = rules.survivors(correct, labels, contests, kept)
+            finalists = self.study.screen.finalists
+            staying = rules.survivors(correct, labels, contests, finalists, count == counts[0])
             left = {arch: frozen for arch, frozen in left.items() if arch in staying}
 
     def _merit(self, logits: Array, labels: Array, accuracy: float) -> float:

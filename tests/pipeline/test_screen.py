@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 
 import numpy as np
@@ -13,6 +14,7 @@ import cnnvit
 from cnnvit.analysis import screening
 from cnnvit.cli import main
 from cnnvit.errors import Refusal
+from cnnvit.records.formats import Cost
 from cnnvit.study.finalists import of_finalists
 from cnnvit.study.identity import plan_job
 
@@ -25,9 +27,9 @@ def test_early_rounds_seldom_drop_the_best_and_soon_drop_the_hopeless():
     for _ in range(300):
         hardness = rng.random(160)  # half of each model's mistakes are every model's
         draws = {a: np.where(rng.random(160) < 0.7, hardness, rng.random(160)) for a in true}
-        dropped.append(
-            screening.hopeless({a: draws[a] < true[a] for a in true}, np.arange(160) % 4, 2)
-        )
+        correct = {arch: draws[arch] < true[arch] for arch in true}
+        left = screening.survivors(correct, np.arange(160) % 4, [list(true)], 2, is_first=True)
+        dropped.append(true.keys() - left)
     assert np.mean(["best" in each for each in dropped]) < 0.05
     assert np.mean(["d" in each for each in dropped]) > 0.98
     assert [screening.rounds(n, 5) for n in (100, 230, 2000)] == [
@@ -35,6 +37,48 @@ def test_early_rounds_seldom_drop_the_best_and_soon_drop_the_hopeless():
         [230],
         [160, 400, 1000, 2000],
     ]
+
+
+def admission(**limits):
+    study = cnnvit.load_study("photos", selection=limits)
+    costs = {
+        arch: Cost(
+            params=mib * 2**18,
+            params_a_class=0,
+            macs=1,
+            latency_ms=ms,
+            batched_ms=1,
+            download_mib=0,
+        )
+        for arch, mib, ms in (("mobilenet", 6, 3), ("resnet", 43, 18), ("dinov2", 83, 60))
+    }
+    return screening.admit(study, costs)
+
+
+@pytest.mark.parametrize("limits", [{"max_file_mib": 15}, {"max_latency_ms": 10}])
+def test_a_model_that_fits_only_as_int8_stays_in_beside_one_that_is_sure_to_fit(limits):
+    found = admission(**limits)
+    assert (found.as_int8, list(found.ruled_out)) == (["resnet"], ["dinov2"])
+    merits = {"mobilenet": 0.8, "resnet": 0.85, "dinov2": 0.9}
+    assert screening.winners(merits, found.contests) == ["resnet", "mobilenet"]
+
+
+def test_without_limits_a_small_model_stays_however_far_behind():
+    found, labels = admission(), np.arange(400) % 2
+    shares = {"mobilenet": 0.6, "resnet": 0.7, "dinov2": 0.95}
+    correct = {arch: np.arange(400) < 400 * share for arch, share in shares.items()}
+    assert screening.survivors(correct, labels, found.contests, 2, False) == {"mobilenet", "dinov2"}
+    assert screening.worth_tuning(shares, found.eligible, 2) == ["dinov2"]
+    assert screening.worth_tuning(shares | {"dinov2": 0.995}, found.eligible, 2) == []
+
+
+def test_a_fine_tuned_run_of_the_last_release_is_found_under_todays_recipe(tmp_path):
+    stored = shutil.copytree(ROOT / "tests/stored/format-1-release-0.4.0", tmp_path / "stored")
+    study, runs = stored / "funnel.yaml", stored / "funnel-runs"
+    then = cnnvit.load_report(study, runs).results
+    study.write_text(study.read_text().replace("epochs: 2", "epochs: 3, lr: 0.01"))
+    now = cnnvit.load_report(study, runs).results
+    assert "small" in set(now["arch"]) and now.equals(then)
 
 
 def test_more_seeds_come_only_where_they_could_change_the_choice():
