@@ -1,14 +1,16 @@
 """From files on disk to a scored model: `photos` against its peers, on the same splits.
 
-    python -m benchmarks.photos WORK DATA [--label COLUMN ...] --sides quick whole fastai
+    python -m benchmarks.photos WORK DATA [--label COLUMN ...] --sides quick whole small fastai
 
 Each side runs in turn, in a process of its own, and adds a row to WORK/results.csv. No download is
-timed. `whole` goes on from `quick`, and its time is the sum of both.
+timed. `whole` goes on from `quick`, and its time is the sum of both. `small` has a limit of 15 MiB.
+CNNVIT_PRECISION=fp32 puts cnnvit in fastai's precision.
 """
 
 import argparse
 import json
 import os
+import subprocess
 import sys
 import time
 import zipfile
@@ -24,14 +26,8 @@ import cnnvit
 from cnnvit.metrics import balanced_top1
 
 CNNVIT = [sys.executable, "-P", "-m", "cnnvit.cli"]
-# An earlier release's `photos`, with timm's weights standing in for torchvision's.
-EARLIER = """extends: photos
-data: split
-models:
-  mobilenet: {model: "timm:mobilenetv3_small_100", weights: lamb_in1k}
-  efficientnet: {model: "timm:efficientnet_b0", weights: ra_in1k}
-  resnet: {weights: "timm:resnet18.tv_in1k"}
-"""
+FLAGS = {"quick": ["--quick"], "whole": [], "small": ["--max-file-mib=15"]}
+CHOICE = "import cnnvit; print(cnnvit.load_report('photos').choice)"
 
 
 def timed(words: list[Any], folder: Path, name: str, **variables: str) -> dict[str, float]:
@@ -66,12 +62,22 @@ def write_split(data: Path, keys: dict[str, Any], folder: Path) -> None:
             (own / f"{place}{Path(path).suffix}").write_bytes(file.read_bytes())
 
 
-def ours(folder: Path, name: str, flags: list[str]) -> dict[str, Any]:
-    spent = timed([*CNNVIT, "run", "photos", *flags], folder, name)
-    report = cnnvit.load_report("photos", folder / "runs")
-    runs, arch = report.by_dataset[0], str(report.choice)
-    correct = runs.best_run(arch).scores["base", "test", "clean"]["correct"]
-    return spent | scored(runs.labels["test", "clean"], correct) | {"model": arch}
+def ours(folder: Path, side: str, flags: list[str], checkout: Path) -> dict[str, Any]:
+    """The chosen model on the test images, as the file that ships, and as a mean over seeds."""
+    folder.mkdir(exist_ok=True)
+    if side != "whole" and (folder / "runs").exists():
+        sys.exit(f"{folder} has runs already, so nothing would be timed. Give a new WORK.")
+    words = [*CNNVIT, "run", "photos", *flags, *FLAGS[side], "--out", side]
+    spent = timed(words, folder, side, PYTHONPATH=str(checkout))
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    asking = [sys.executable, "-c", CHOICE]
+    arch = subprocess.check_output(asking, cwd=folder, env=environment, text=True).strip()
+    results = pd.read_csv(folder / side / "results.csv")
+    own = results[results["arch"] == arch].query("split == 'test' and condition == 'clean'")
+    variant = "int8" if "int8" in set(own["variant"]) else "base"
+    figures = 100 * own[own["variant"] == variant].groupby("metric")["value"].mean()
+    accuracy = {"top1": figures["top1"], "balanced": figures["balanced_top1"]}
+    return spent | accuracy | {"model": arch if variant == "base" else f"{arch} (int8)"}
 
 
 def fastai(folder: Path) -> dict[str, Any]:
@@ -88,31 +94,6 @@ def fastai(folder: Path) -> dict[str, Any]:
     return spent | scored(answers["label"], answers["correct"]) | {"model": "resnet18"}
 
 
-def earlier(folder: Path, checkout: Path) -> dict[str, Any]:
-    """Its chosen model, as a mean over seeds."""
-    (folder / "earlier.yaml").write_text(EARLIER)
-    words = [*CNNVIT, "run", "earlier.yaml", "--runs", "earlier", "--out", "earlier/report"]
-    own = {"PYTHONPATH": str(checkout), "CNNVIT_CACHE": str(folder / "earlier/cache")}
-    spent = timed(words, folder, "earlier", **own)
-    label = pd.read_csv(folder / "earlier/report/tables/score.csv")["Model"][0]
-    table = pd.read_csv(folder / "earlier/report/tables/accuracy.csv", index_col="Model")
-    return spent | {"top1": table.at[label, "Clean top-1 (%)"], "model": label}
-
-
-def shelf(folder: Path, data: Path, keys: dict[str, Any]) -> list[dict[str, Any]]:
-    """Every model fine-tuned, with the first seed. The finalists' runs are reused."""
-    study, rows = cnnvit.load_study("photos", data=str(data), **keys), []
-    os.environ["CNNVIT_CACHE"] = str(folder / "cache")
-    for arch in study.models:
-        (run := cnnvit.plan_run(study, arch, study.seeds[0], runs=folder / "runs")).train()
-        test, held = run.predictions(), run.predictions("validation")
-        validation = scored(held["label"], held["correct"])["balanced"]
-        rows.append(
-            scored(test["label"], test["correct"]) | {"model": arch, "validation": validation}
-        )
-    return rows
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="a folder for the runs, the logs and the results")
@@ -120,32 +101,37 @@ def main() -> None:
     for key in ("image", "label", "group"):
         parser.add_argument(f"--{key}")
     parser.add_argument("--exclude", action="append", default=[])
-    sides = ["quick", "whole", "fastai", "earlier", "shelf"]
-    parser.add_argument("--sides", nargs="+", choices=sides, default=sides[:3])
-    parser.add_argument("--against", type=Path, help="the earlier release's checkout")
+    parser.add_argument("--sides", nargs="+", choices=[*FLAGS, "fastai"], required=True)
+    parser.add_argument("--checkout", type=Path, help="another release, to run in place of this")
     options = parser.parse_args()
     keys = {k: v for k in ("image", "label", "group", "exclude") if (v := getattr(options, k))}
     data, results = options.data.absolute(), options.work / "results.csv"
-    (folder := options.work.absolute() / data.stem).mkdir(parents=True, exist_ok=True)
+    folder = options.work.absolute() / data.stem
+    folder.mkdir(parents=True, exist_ok=True)
     flags = [f"--{k}={v}" for k, v in ({"data": data} | keys).items() if k != "exclude"]
     flags += [f"--exclude={label}" for label in options.exclude]
-    table = pd.read_csv(results) if results.exists() else pd.DataFrame(columns=["data", "side"])
+    if (options.checkout or "fastai" in options.sides) and not (folder / "split").exists():
+        write_split(data, keys, folder / "split")
+    if options.checkout:
+        flags = [f"--data={folder / 'split'}"]
+    checkout = (options.checkout or Path(__file__).parents[1]).absolute()
+    release = options.checkout.name if options.checkout else "this"
+
+    quick_seconds = 0
     for side in options.sides:
-        if side in ("fastai", "earlier") and not (folder / "split").exists():
-            write_split(data, keys, folder / "split")
-        if side == "quick" and (folder / "runs").exists():
-            sys.exit(f"{folder} has runs already, so nothing would be timed. Give a new WORK.")
-        if side in ("quick", "whole"):
-            rows = [ours(folder, side, flags + ["--quick"] * (side == "quick"))]
-            before = table[(table["data"] == data.stem) & (table["side"] == "quick")]
-            rows[0]["seconds"] += before["seconds"].sum() if side == "whole" and len(before) else 0
-        elif side == "shelf":
-            rows = shelf(folder, data, keys)
+        if side == "fastai":
+            row = fastai(folder)
         else:
-            rows = [fastai(folder) if side == "fastai" else earlier(folder, options.against)]
-        table = pd.concat([table, pd.DataFrame(rows).assign(data=data.stem, side=side)]).round(2)
-        table.to_csv(results, index=False)
-    print(table.to_string(index=False))
+            place = f"{release}-{'small' if side == 'small' else 'unlimited'}"
+            row = ours(folder / place, side, flags, checkout) | {"release": release}
+        if side == "quick":
+            quick_seconds = row["seconds"]
+        if side == "whole":
+            row["seconds"] += quick_seconds
+        earlier = [pd.read_csv(results)] if results.exists() else []
+        table = pd.concat([*earlier, pd.DataFrame([{"data": data.stem, "side": side} | row])])
+        table.round(2).to_csv(results, index=False)
+    print(table.round(2).to_string(index=False))
 
 
 if __name__ == "__main__":

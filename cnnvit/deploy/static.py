@@ -6,7 +6,7 @@ factors into its weights, a few operations carry them along, and any other gets 
 """
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -196,7 +196,7 @@ class _Writer:
         self.integers[output] = self._convolve(source, kernel, bias, grid, attributes(node))
 
     def _convolve(
-        self, source: str, kernel: Array, bias: Array, grid: Grid, settings: dict[str, object]
+        self, source: str, kernel: Array, bias: Array, grid: Grid, settings: dict[str, Any]
     ) -> str:
         graph, input_step = self.graph, self.grids[source].step
         is_depthwise = kernel.shape[:2] == (settings.get("group"), 1)  # its sums cannot overflow

@@ -8,7 +8,6 @@ import pandas as pd
 
 from cnnvit.analysis.choice import Choice
 from cnnvit.analysis.improvement import Forecast, inseparable_pair, needs_table
-from cnnvit.analysis.runs import StudyRuns
 from cnnvit.errors import counted
 from cnnvit.report.advice import MOST_CLASSES_NAMED, Tested, named_classes
 from cnnvit.report.commands import model_folder, run_command
@@ -71,7 +70,7 @@ def _steps(choice: Choice, evidence: Evidence) -> Iterator[tuple[str, str]]:
         yield told, f"cnnvit predict {model} NEW-PHOTOS --csv > NEW-PHOTOS/labels.csv"
 
     is_wrong = ~answers["correct"]
-    if _was_quick(runs) and is_wrong.mean() > FEW_ERRORS:
+    if runs.study.is_quick and is_wrong.mean() > FEW_ERRORS:
         mistakes = counted(is_wrong.sum(), "mistake")
         told = f"Try fine-tuning, which --quick left out. It may mend some of the {mistakes}:"
         yield told, run_command(runs, quick=None)
@@ -81,8 +80,3 @@ def _steps(choice: Choice, evidence: Evidence) -> Iterator[tuple[str, str]]:
         f"{counted(len(tested.correct), 'photo')}. Label some new ones from there, and run:"
     )
     yield told, f"cnnvit score {model} NEW-PHOTOS"
-
-
-def _was_quick(runs: StudyRuns) -> bool:
-    is_frozen = runs.study.is_quick
-    return is_frozen and runs.study.flags.get("screen") == {"quick": True}

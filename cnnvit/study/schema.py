@@ -290,11 +290,6 @@ class StudyFile(Reading):
                 raise ValueError(f"published: no data {claim.data!r}. {nearest(claim.data, names)}")
         if self.selection.weights.corruption and not self.evaluation.corruptions:
             raise ValueError("selection.weights.corruption needs evaluation.corruptions: true")
-        weighs_noise = self.selection.weights.noise and (self.budget or self.selection.has_weights)
-        if self.evaluation.noise_images == 0 and weighs_noise:
-            raise ValueError(
-                "the score weighs noise, so set evaluation.noise_images, or give noise no weight"
-            )
         runtime = self.selection.runtime
         if runtime in set(EXPORTS) - set(self.evaluation.exports):
             raise ValueError(f"selection.runtime is {runtime}, so list it in evaluation.exports")

@@ -49,13 +49,14 @@ def export_stages(study: Study, runtime: str) -> list[Stage]:
 
 
 def core_stages(study: Study) -> list[Stage]:
-    """Clean images, and noisy ones unless none are asked for, on validation and test data."""
+    """Clean images, and noisy ones unless nothing asks for them, on validation and test data."""
     asked = study.evaluation
     is_pooled = any(entry.pooled for entry in study.models.values())
     clean = Stage(kind="clean", logits=is_pooled or bool(study.selection.normal))
-    if asked.noise_images == 0:
+    is_weighed = study.selection.weights.noise and (study.budget or study.selection.has_weights)
+    if asked.noise_images == 0 and not is_weighed:
         return [clean]
-    noise = Stage(kind="noise", sigmas=(asked.noise_sigma,), images=asked.noise_images)
+    noise = Stage(kind="noise", sigmas=(asked.noise_sigma,), images=asked.noise_images or None)
     return [clean, noise]
 
 

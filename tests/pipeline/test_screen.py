@@ -17,6 +17,7 @@ from cnnvit.errors import Refusal
 from cnnvit.records.formats import Cost
 from cnnvit.study.finalists import of_finalists
 from cnnvit.study.identity import plan_job
+from cnnvit.study.stages import core_stages
 
 SCREENED = ROOT / "tests/screen.yaml"
 
@@ -79,6 +80,12 @@ def test_a_fine_tuned_run_of_the_last_release_is_found_under_todays_recipe(tmp_p
     study.write_text(study.read_text().replace("epochs: 2", "epochs: 3, lr: 0.01"))
     now = cnnvit.load_report(study, runs).results
     assert "small" in set(now["arch"]) and now.equals(then)
+
+
+def test_photos_measures_noise_only_if_something_asks_for_it():
+    asks = [{}, {"evaluation": {"noise_images": 9}}, {"selection": {"weights": {"noise": 1}}}]
+    stages = [core_stages(cnnvit.load_study("photos", **keys)) for keys in asks]
+    assert [[stage.images for stage in own[1:]] for own in stages] == [[], [9], [None]]
 
 
 def test_more_seeds_come_only_where_they_could_change_the_choice():
