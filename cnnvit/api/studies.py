@@ -88,6 +88,7 @@ def plan_run(
     study = whole.model_copy(update={"recipe": recipe})
     plan_job(study, arch, seed, BUILT_IN["digits"], trial)  # so a typo waits for no download
     (dataset,) = on_one_dataset(study, data, store).datasets
+    fetch_images(dataset, study)  # at the model's own size
     job = plan_job(study, arch, seed, dataset, trial)
     if study.search and not trial:
         try:

@@ -114,9 +114,14 @@ class Dataset:
         return [split.in_given_order() for split in by_file.values()]
 
     def with_relative(self, split: str = "test") -> list[int]:
-        """The places of the images with a relative in training. Only a user's split has any."""
-        train, held = self["train"], self[split]
-        is_related = np.isin(held.families[held.rows], train.families[train.rows])
+        """The places of the images with a relative in training. Only a user's split has any.
+
+        For a test image, validation counts as training, since a frozen model learns from both.
+        """
+        held = self[split]
+        learnt = [self[name] for name in ("train", "validation") if name != split]
+        known = np.concatenate([each.families[each.rows] for each in learnt])
+        is_related = np.isin(held.families[held.rows], known)
         return np.flatnonzero(is_related).tolist()
 
     @property

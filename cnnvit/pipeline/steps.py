@@ -62,6 +62,7 @@ def screen(plan: Plan, kernels: Kernels) -> Plan:
         print("Screening the frozen models")
         watch(_execute(plan, "screen", kernels), count)
     chosen = finalists(study, store)
+    fetch_images(study.datasets[0], chosen)
     for candidate in chosen.candidates:
         if candidate.fate == "not loaded":
             print(f"{candidate.label} is left out: {candidate.reason}")

@@ -6,6 +6,7 @@ from pydantic import ConfigDict, Field, JsonValue
 
 from cnnvit.errors import counted
 from cnnvit.study.datasets import DataName
+from cnnvit.study.finalists import needs_timing
 from cnnvit.study.fingerprint import digest
 from cnnvit.study.recipe import Normalisation
 from cnnvit.study.schema import Screen, Study, Timing
@@ -219,6 +220,8 @@ class Screening(Frozen):
             return False
         has_teachers = any(each.is_over for each in self.models.values())
         if has_teachers and self.settings.quick and not study.screen.quick:
+            return False
+        if self.int8 and needs_timing(study):  # it is then judged in the runtime that it names
             return False
         is_same_size = self.settings.larger_size == study.screen.larger_size
         return is_same_size and split_digest == self.split_digest

@@ -101,7 +101,8 @@ class Race:
     def _merit(self, logits: Array, labels: Array, accuracy: float) -> float:
         if self.normal is None:
             return accuracy
-        return pass_rate(logits, labels, self.normal, self.study.selection.max_miss)
+        passed = pass_rate(logits, labels, self.normal, self.study.selection.max_miss)
+        return passed + 1e-6 * accuracy  # which settles a tie
 
     def _write_progress(self, left: dict[str, Frozen]) -> None:
         """In images, as if no more models were dropped."""
@@ -127,6 +128,9 @@ def screen(study: Study, machine: Machine, store: Store) -> Iterator[str]:
         advice = OFFLINE if race.unfetched else "Raise a limit."
         raise Refusal(f"No model is left:\n{told}{advice}")
 
+    (best,) = rules.winners(race.merits, [[*admission.eligible, *teachers]])
+    teacher = best if best in teachers else None  # only a better model has something to teach
+
     larger = _worth_enlarging(study, race, rules.winners(race.merits, admission.contests))
     admission = race.enter(larger)
     yield from race.run([[a for a in larger if a in admission.eligible]], in_rounds=False)
@@ -136,7 +140,6 @@ def screen(study: Study, machine: Machine, store: Store) -> Iterator[str]:
     for arch in admission.eligible:
         sizes.setdefault(parse_arch(study, arch).key, []).append(arch)
     at_best_size = rules.winners(race.merits, list(sizes.values()))
-    teacher = rules.winners(race.merits, [teachers])
     most = 1 if teacher else study.screen.finalists
     screening = Screening(
         hardware=machine.hardware,
@@ -147,7 +150,7 @@ def screen(study: Study, machine: Machine, store: Store) -> Iterator[str]:
         unfetched=tuple(race.unfetched),
         frozen=tuple(rules.winners(race.merits, admission.contests)),
         tuned=tuple(rules.worth_tuning(race.merits, at_best_size, most)),
-        teacher=teacher[0] if teacher else None,
+        teacher=teacher,
         int8=tuple(admission.as_int8),
     )
     write_sealed(screen_file(study, store), screening)
