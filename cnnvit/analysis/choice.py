@@ -14,7 +14,7 @@ from cnnvit.analysis.criteria import (
     sample,
     score_sample,
 )
-from cnnvit.analysis.inspection import pass_sample
+from cnnvit.analysis.inspection import keeps_promise, pass_sample
 from cnnvit.analysis.intervals import Sample
 from cnnvit.analysis.runs import StudyRuns
 from cnnvit.analysis.selection import COLUMN, broken_limits, utilities
@@ -175,6 +175,7 @@ def _by_accuracy(choice: Choice) -> Outcome:
         samples = {a: balanced_on(runs, a, rule.split, runs.variant(a)) for a in contenders}
     else:
         measure = "passed"
+        contenders = [arch for arch in contenders if keeps_promise(runs, arch)] or contenders
         # Several may pass every normal image, and then the more accurate one leads.
         contenders.sort(key=lambda arch: -choice.criteria["balanced"][arch])
         samples = {arch: pass_sample(runs, arch, rule.split) for arch in contenders}

@@ -84,7 +84,9 @@ def is_above_chance(runs: StudyRuns, arch: str, variant: str) -> bool:
 @cached
 def balanced_on(runs: StudyRuns, arch: str, split: str, variant: str) -> Sample:
     correct = runs.scores(arch, split=split, variant=variant)
-    return balanced_sample(correct, runs.labels[split, "clean"], runs.units(split))
+    labels, units = runs.labels[split, "clean"], runs.units(split)
+    kept = runs.judged(split) if split == "validation" else np.ones(len(labels), bool)
+    return balanced_sample(correct[:, kept], labels[kept], None if units is None else units[kept])
 
 
 def sample(runs: StudyRuns, measure: str, arch: str) -> Sample:

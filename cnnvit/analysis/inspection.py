@@ -20,6 +20,9 @@ class Answers(NamedTuple):
     labels: Array
     groups: Array  # a number that an image shares with its relatives
 
+    def among(self, kept: Array) -> "Answers":
+        return Answers(self.logits[kept], self.labels[kept], self.groups[kept])
+
 
 class Rate(NamedTuple):
     """A share of some images, with its 95% interval. NaN if there are none."""
@@ -84,7 +87,8 @@ def held_out_answers(runs: StudyRuns, run: ScoredRun, variant: str) -> Answers |
     """Those that may set a threshold. Cross-validation gives a frozen model's for every image."""
     if run.folds and variant != "int8":
         return Answers(run.folds.logits, run.folds.labels, run.folds.families)
-    return answers_on(runs, run, variant, "validation")
+    answers = answers_on(runs, run, variant, "validation")
+    return answers.among(runs.judged("validation")) if answers else None
 
 
 def inspection(runs: StudyRuns, arch: str) -> Inspection | None:
@@ -107,7 +111,7 @@ def inspect_run(runs: StudyRuns, run: ScoredRun, variant: str) -> Inspection | N
     offsets = np.zeros(runs.dataset.classes)
     offsets[normal] = -limit.margin
     predictions = (test.logits + offsets).argmax(axis=1)
-    passes = predictions == normal
+    passes, kept = predictions == normal, runs.judged("test")
     return Inspection(
         normal=runs.data.classes[normal],
         max_miss=max_miss,
@@ -116,10 +120,16 @@ def inspect_run(runs: StudyRuns, run: ScoredRun, variant: str) -> Inspection | N
         offsets=offsets.tolist(),
         predictions=predictions,
         top1=float(np.mean(predictions == test.labels)),
-        passed=rate_of(passes[is_normal], test.groups[is_normal]),
-        missed=rate_of(passes[~is_normal], test.groups[~is_normal]),
-        curve=_trade_off(margins, is_normal),
+        passed=rate_of(passes[kept & is_normal], test.groups[kept & is_normal]),
+        missed=rate_of(passes[kept & ~is_normal], test.groups[kept & ~is_normal]),
+        curve=_trade_off(margins[kept], is_normal[kept]),
     )
+
+
+def keeps_promise(runs: StudyRuns, arch: str) -> bool:
+    """Whether it has enough held-out defects to show that it misses no more than is allowed."""
+    found = inspection(runs, arch)
+    return bool(found and found.promised_miss <= found.max_miss)
 
 
 def _trade_off(margins: Array, is_normal: Array) -> pd.DataFrame:
@@ -134,11 +144,13 @@ def pass_sample(runs: StudyRuns, arch: str, split: str) -> Sample:
     """Of the pass rate at the study's rate of misses. Each resample sets its own threshold."""
     normal = normal_class(runs.study, runs.data.classes)
     assert normal is not None
-    groups = runs.units(split)
+    kept, units = runs.judged(split), runs.units(split)
+    groups = None if units is None else units[kept]
     max_miss = runs.study.selection.max_miss
     rates = []
     for run in runs.records[arch]:
-        logits, labels, _ = _needed(answers_on(runs, run, runs.variant(arch), split), run)
+        answers = _needed(answers_on(runs, run, runs.variant(arch), split), run)
+        logits, labels, _ = answers.among(kept)
         weights = resamples(len(labels), groups)
         rates.append(weighted_pass_rates(logits, labels, normal, max_miss, weights))
     return replace(resampled_sample(np.stack(rates), groups), bounds=(0, 1))

@@ -153,6 +153,11 @@ class StudyRuns:
         places = np.arange(len(self.labels[split, "clean"]))
         return ~np.isin(places, self.data.with_relative.get(split, ()))
 
+    def judged(self, split: str) -> Array:
+        """True for the images that may choose or promise: the unrelated ones, if there are any."""
+        kept = self.unrelated(split)
+        return kept if kept.any() else ~kept
+
     def best_run(self, arch: str) -> ScoredRun:
         """The seed that is exported: the best on validation images, by what the study ranks by."""
         rule, labels = self.study.selection, self.labels["validation", "clean"]

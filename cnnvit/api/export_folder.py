@@ -61,7 +61,12 @@ def _with_images(
     train = familiarity.see(content, familiarity.training_sample(dataset["train"]), recipe)
     validation = familiarity.see(content, dataset["validation"], recipe)
     test = familiarity.see(content, dataset["test"], recipe)
-    fitted = familiarity.fit_familiarity(train, validation)
+    unrelated = validation
+    if not runs.judged("validation").all():  # relatives of training images would set it too tight
+        unrelated = familiarity.see(
+            content, dataset["validation"][runs.judged("validation")], recipe
+        )
+    fitted = familiarity.fit_familiarity(train, unrelated)
 
     groups = runs.units("test")
     own = rate_of(fitted.refuses(test), np.arange(len(test.labels)) if groups is None else groups)
@@ -74,7 +79,9 @@ def _with_images(
     computed = {(variant, "validation"): held_out, (variant, "test"): test.logits}
     run = replace(run, logits=computed | run.logits)
 
-    keys = np.concatenate([image_keys(dataset[split]) for split in ("train", "validation")])
+    related = dataset["test"][~runs.unrelated("test")]  # as good as seen
+    seen = [dataset["train"], dataset["validation"], related]
+    keys = np.concatenate([image_keys(split) for split in seen])
     stored = io.BytesIO()
     np.savez(stored, allow_pickle=False, image_keys=np.unique(keys), **fitted.statistics)
     return {MODEL: content, TRAINING: stored.getvalue()}, fitted.limits, refusals, run

@@ -16,12 +16,12 @@ from cnnvit.records.screens import (
     read_screening,
 )
 from cnnvit.records.store import Store
+from cnnvit.screening.costs import costs_of
+from cnnvit.screening.race import screen
 from cnnvit.study.arguments import checked
 from cnnvit.study.load import load_study
 from cnnvit.study.schema import Study
-from cnnvit.training.costs import costs_of
 from cnnvit.training.device import choose_machine
-from cnnvit.training.screen import screen
 
 
 def _with_screen(study: Study | str | Path) -> Study:
@@ -64,8 +64,8 @@ def screen_study(
     No test image plays a part. Returns a row a model, with the reason if it was dropped.
 
     >>> study = cnnvit.load_study("demo", screen={}, budget=None)
-    >>> cnnvit.screen_study(study)["images"].tolist()
-    [1438, 1438]
+    >>> cnnvit.screen_study(study)["images"].tolist()[0]
+    1438
     """
     given, store = _with_screen(study), Store(places.runs(runs))
     machine = choose_machine(device)

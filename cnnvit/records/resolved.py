@@ -65,11 +65,16 @@ def open_study(
     every = as_run(load_study(study), store, data)
     last = next((each for each in every if is_trained(each, store)), every[0])
     if arch and last.screen:
-        on_same_data = [each for each in every if sources_of(each) == sources_of(last)]
-        for each in on_same_data:
+        for each in (each for each in every if _question(each) == _question(last)):
             if read_screening(each, store) and arch in finalists(each, store).models:
                 return finalists(each, store), store
     return after_screen(last, store), store
+
+
+def _question(study: Study) -> object:
+    """A model from other images, or for another rate of misses, is no answer to this."""
+    images = [(source_of(dataset), dataset.digest) for dataset in study.datasets]
+    return images, study.selection.normal, study.selection.max_miss
 
 
 def as_run(study: Study, store: Store, data: str | None = None) -> list[Study]:

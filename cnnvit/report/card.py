@@ -157,9 +157,10 @@ def _statuses(run: ScoredRun, statuses: Statuses, refusals: Refusals | None) -> 
 def _about(runs: StudyRuns, run: ScoredRun, runtime: str) -> str:
     data, done, export = runs.data, run.completion, run.exports[runtime]
     how = f"{RUNTIMES[runtime]} ({export.method})" if export.method else RUNTIMES[runtime]
+    learnt = data.counts["train"] + (data.counts["validation"] if run.folds else 0)
     return (
         f"Run {done.id} of the study {runs.study.name}: seed {run.job.seed}, epoch "
-        f"{done.best_epoch}, trained on {data.counts['train']:,} images of {data.name} in "
+        f"{done.best_epoch}, trained on {learnt:,} images of {data.name} in "
         f"{len(data.classes)} classes. It has {done.params:,} parameters, and the file, for {how}, "
         f"is {export.file_bytes / 2**20:.2f} MiB. {CREDITS.get(data.name, '')}"
     )

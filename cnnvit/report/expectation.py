@@ -25,9 +25,14 @@ BETTER = {
 }
 
 
+def _shipped(runs: StudyRuns, arch: str) -> str:
+    """A model that meets the limits only as int8 is described by that file."""
+    return runs.variant(arch) if runs.study.models[arch].int8 else "base"
+
+
 def is_ready(runs: StudyRuns, arch: str) -> bool:
     """Whether it is right more often than always naming the largest class would be."""
-    labels, correct = runs.labels["test", "clean"], runs.scores(arch)
+    labels, correct = runs.labels["test", "clean"], runs.scores(arch, variant=_shipped(runs, arch))
     return bool(correct.all() or correct.mean() > np.bincount(labels).max() / len(labels) + 1e-12)
 
 
@@ -52,7 +57,8 @@ def not_ready(runs: StudyRuns, arch: str) -> Iterator[str]:
 
 def what_to_expect(choice: Choice, arch: str) -> Iterator[str]:
     """Its accuracy, and wherever another model is shown to beat it."""
-    runs, correct = choice.runs, choice.runs.scores(arch)
+    runs = choice.runs
+    correct = runs.scores(arch, variant=_shipped(runs, arch))
     labels, data = runs.labels["test", "clean"], runs.dataset.name
     low, high = share_interval(correct.mean(axis=0), runs.units())
     if len(correct) > 1:

@@ -53,7 +53,7 @@ def of_finalists(
     self_normalised = set()
     for arch in archs:
         parts = parse_arch(study, arch)
-        own = {
+        own: dict[str, object] = {
             "head": "frozen" if parts.ending == FROZEN else "fitted",
             "label": f"{parts.label(study)} ({HOW[parts.ending]})",
             "image_size": parts.size,

@@ -19,6 +19,7 @@ from cnnvit.deploy import convert, exports, quantise, script, static
 from cnnvit.deploy.loss import top1_loss
 from cnnvit.deploy.quantise import Quantiser, int8_share
 from cnnvit.evaluation.evaluate import evaluate
+from cnnvit.evaluation.scorer import open_own_split, open_scorer
 from cnnvit.records.run import Folds, RunFolder
 from cnnvit.study.stages import core_stages
 
@@ -286,7 +287,11 @@ def test_validation_images_are_judged_as_held_out(store, unquantised, tmp_path, 
     _, labels = inputs_of(job, "validation")
     offsets = np.zeros((len(labels), 10), np.float32)
     offsets[:, 0] = 1000
-    monkeypatch.setattr(RunFolder, "folds", lambda _: Folds(None, None, None, offsets))
+    logits = (
+        open_scorer(job, run, exports.CPU).logits(open_own_split(job, run)["validation"].images)
+        + offsets
+    )
+    monkeypatch.setattr(RunFolder, "folds", lambda _: Folds(logits, None, None, offsets))
     monkeypatch.setattr(exports, "Quantiser", lambda file, inputs: Quantiser(file, inputs / 100))
     list(evaluate([(job, run)], core_stages(job.study), exports.CPU))
     list(exports.export_runs([(job, run)]))

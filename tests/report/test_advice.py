@@ -264,3 +264,32 @@ def test_the_notebooks_take_a_study_without_noise(real, name, monkeypatch):
     if name == "photos":
         assert "random noise" not in "".join(map(str, shown))
         assert "With random noise on every pixel" in said(name, Report([real]))
+
+
+def inspecting(real, answers):
+    runs = screened(staged(real, {name: (9, own) for name, own in answers.items()}, normal="0"))
+    records = {}
+    for name, own in answers.items():
+        logits = 3 * np.eye(10)[own]
+        logits[:, 0] += np.linspace(0, 1, 400) * (own == 0)
+        stored = dict.fromkeys([("base", "validation"), ("base", "test")], logits)
+        records[name] = [replace(run, logits=stored) for run in runs.records[name]]
+    return replace(runs, records=records)
+
+
+def test_relatives_of_training_photos_set_no_threshold_and_count_in_no_rate(real):
+    runs = inspecting(real, {"A": np.where(np.arange(400) < 40, 1, EVEN)})
+    related = dict.fromkeys(["validation", "test"], tuple(range(100, 400)))
+    found = Report([with_data(runs, with_relative=related)]).inspection
+    assert (found.held_out_defects, found.passed.images, found.passed.share) == (50, 50, 0.6)
+
+
+def test_a_model_that_can_promise_the_misses_goes_before_one_that_cannot(real):
+    runs = inspecting(real, {"Tuned": EVEN, "Frozen": np.where(np.arange(400) < 10, 1, EVEN)})
+    assert Report([runs]).choice == "Tuned"
+    logits = runs.records["Frozen"][0].logits["base", "validation"]
+    folds = Folds(logits, EVEN, np.arange(400), 0 * logits)
+    frozen = [replace(run, folds=folds) for run in runs.records["Frozen"]]
+    runs = replace(runs, records=runs.records | {"Frozen": frozen})
+    few_left = with_data(runs, with_relative={"validation": tuple(range(100, 400))})
+    assert Report([few_left]).choice == "Frozen"

@@ -36,7 +36,8 @@ def test_paper_is_the_published_protocol():
         **{"epochs": 100, "batch_size": 128, "lr": 3e-4, "weight_decay": 0.05, "clip_norm": 1},
         **{"warmup_fraction": 0.05, "image_size": 32, "crop_padding": 4, "flip": True},
         **{"validation_fraction": 0.1, "split_seed": 4771, "label_smoothing": 0, "patience": None},
-        **{"resized_crop": None, "jitter": None, "tie_break": "earlier", "deterministic": False},
+        **{"resized_crop": None, "jitter": None, "noise": None},
+        **{"tie_break": "earlier", "deterministic": False},
         **{"optimiser": "adamw", "decay": "cosine"},
     }
     assert (study.selection.split, study.selection.max_params) == ("test", 1_100_000)

@@ -15,7 +15,9 @@ import cnnvit
 from cnnvit.evaluation.evaluate import evaluate
 from cnnvit.evaluation.scorer import load_model, open_scorer
 from cnnvit.models.pooled import Pooled, with_pooling
+from cnnvit.records.screens import finalists
 from cnnvit.records.store import Store
+from cnnvit.screening.race import Race
 from cnnvit.study.finalists import of_finalists
 from cnnvit.study.identity import plan_job
 from cnnvit.study.stages import core_stages
@@ -181,3 +183,26 @@ def test_teaching_trains_only_the_last_half(pretrained, tmp_path):
 
     (untaught,) = store.jobs(of_finalists(study, ["test_resnet"]))
     assert job.spec.teacher and untaught.spec.id != job.spec.id
+
+
+@pytest.mark.parametrize("better", ["test_resnet", "test_convnext"])
+def test_a_model_over_a_limit_teaches_only_if_it_is_the_better(pretrained, monkeypatch, better):
+    whole, _, store = pretrained
+    limit = cnnvit.measure_shelf(whole)["params"].min() + 5000
+    keys = {"screen": {"larger_size": 48}, "selection": {"max_params": int(limit)}}
+    study = cnnvit.load_study(whole.path, **keys).on(whole.datasets)
+    (student,) = cnnvit.measure_shelf(study).query("ruled_out == ''").index
+
+    def merit(race, *_):  # of the model that was scored last
+        (arch,) = (a for a, own in race.found.items() if own.images and a not in race.merits)
+        return {better: 0.8, f"{student}-48": 0.7}.get(arch, 0.6)
+
+    monkeypatch.setattr(Race, "_merit", merit)
+    cnnvit.screen_study(study, runs=store.folder, device="cpu")
+    chosen = finalists(study, store)
+    if better == student:
+        assert list(chosen.models) == [f"{student}-frozen", student]
+    else:
+        assert list(chosen.models) == [f"{student}-48-frozen", f"{student}-48-taught"]
+        assert chosen.models[f"{student}-48-taught"].teacher.model == f"timm:{better}"
+        assert {job.spec.recipe.image_size for job in store.jobs(chosen)} == {48}

@@ -18,10 +18,10 @@ from cnnvit.records.files import write_sealed
 from cnnvit.records.formats import Cost, Progress, Screened, Screening
 from cnnvit.records.screens import progress_file, screen_file
 from cnnvit.records.store import Store
+from cnnvit.screening.costs import costs_of
 from cnnvit.study.finalists import at_size, of_finalists, parse_arch
 from cnnvit.study.identity import plan_job
 from cnnvit.study.schema import FROZEN, SMALL_MIB, Study
-from cnnvit.training.costs import costs_of
 from cnnvit.training.device import Machine
 from cnnvit.training.fast.layers import keep_freed_memory
 from cnnvit.training.frozen import Frozen
