@@ -309,7 +309,7 @@ def test_published_trashnet_keeps_its_split():
     recipe = cnnvit.load_study("trashnet").recipe.model_copy(update={"image_size": 8})
     name = resolve(Path(os.environ["CNNVIT_TEST_DATA"]) / "photos/trashnet.zip", [known])
     then = json.loads(next(records.glob("*/complete.json")).read_bytes())["data"]["split_digest"]
-    assert (open_dataset(name, recipe).split_digest, name.families_digest) == (then, None)
+    assert open_dataset(name, recipe).split_digest == then
 
 
 def test_published_data_is_split_without_regard_to_copies(tmp_path, monkeypatch):

@@ -30,7 +30,7 @@ def test_a_wheel_makes_a_project_whose_notebooks_work(tmp_path):
     assert command(*CNNVIT, "init", ".", **there)[0] == 0
     for name in ("paper", "frontier"):
         assert "6 published" in command(*CNNVIT, "status", name, **there)[1]
-    for name, runs in (("budgets", 18), ("lightweight-small", 12), ("trashnet", 2)):
+    for name, runs in (("budgets", 18), ("lightweight-small", 12), ("trashnet", 3)):
         assert f"{runs} published" in command(*CNNVIT, "status", name, **there)[1]
     asked = "import cnnvit; print(sorted(set(cnnvit.load_results('paper')['seed'])))"
     assert command(*PYTHON, "-c", asked, **there)[1].strip() == "[11, 29, 47]"

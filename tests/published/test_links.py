@@ -51,7 +51,7 @@ QUOTED = {
         figure("mobilenet-v3", metric="top5"),
         figure("mobilenet-v3-scratch", metric="top5"),
     ],
-    "trashnet": [figure("dinov2-frozen"), figure("dinov2")],
+    "trashnet": [figure("dinov2-frozen"), figure("mobilenet-v4-256-frozen")],
 }
 
 
