@@ -93,9 +93,9 @@ def read_trials(table: Path) -> pd.DataFrame:
     return pd.read_csv(table, index_col="trial")
 
 
-def search(study: Any, data: Any, table: Path) -> None:
+def search(study: Any, archs: list[str], data: Any, table: Path) -> None:
     for number, change in enumerate(CHANGES, 1):
-        for arch in study.models:
+        for arch in archs:
             name = f"{arch}{number}"
             if name in read_trials(table).index:
                 continue
@@ -118,10 +118,12 @@ def search(study: Any, data: Any, table: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Runs the trials that trials.csv lacks.")
     parser.add_argument("data", nargs="?", default="cifar100", help="where CIFAR-100 is")
-    source = parser.parse_args().data
+    parser.add_argument("--arch", choices=["cnn", "vit"], help="one family, to run both at once")
+    options = parser.parse_args()
     study, table = cnnvit.load_study("robust"), Path(__file__).with_name("trials.csv")
-    search(study, cnnvit.load_data(source, study.recipe), table)
-    for arch in study.models:
+    archs = [options.arch] if options.arch else list(study.models)
+    search(study, archs, cnnvit.load_data(options.data, study.recipe), table)
+    for arch in archs:
         name, settings = best_trial(table, arch)
         print(f"The best {arch} is {name}: {json.dumps(settings)}")
 
