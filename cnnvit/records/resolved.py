@@ -176,6 +176,8 @@ def _datasets(record: Resolved) -> tuple[DataName, ...]:
 
 def _seen_from(store: Store, study: Study) -> tuple[str, ...]:
     def relative(data: str) -> str:
+        if Path(data).parent == places.SHIPPED:  # as `photos` has; an install moves with its venv
+            return f"shipped:{Path(data).name}"
         if data in NAMES or Path(data).anchor != store.folder.anchor:  # on another drive
             return data
         return Path(os.path.relpath(data, store.folder)).as_posix()

@@ -12,6 +12,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import cnnvit
+from cnnvit import places
 from cnnvit.cli import main
 from cnnvit.errors import Refusal
 from cnnvit.pipeline.plan import resolve
@@ -103,6 +104,16 @@ def test_a_trial_on_other_data_leaves_paper_reportable(tmp_path):
     study = load_study("paper").on([BUILT_IN["digits"]])
     save_resolved(study, Store(tmp_path), by_command=False)
     assert sources_of(open_study("paper", tmp_path)[0]) == "cifar100"
+
+
+def test_runs_are_found_after_installing_elsewhere(tmp_path, monkeypatch):
+    def installed_in(name):
+        monkeypatch.setattr(places, "SHIPPED", tmp_path / name)
+        (folder := places.SHIPPED / "params").mkdir(parents=True)
+        return load_study(write_study(folder, f"{KEYS}data: ../photos"))
+
+    save_resolved(installed_in("old").on([BUILT_IN["digits"]]), Store(tmp_path / "runs"))
+    assert sources_of(open_study(installed_in("new"), tmp_path / "runs")[0]) == "digits"
 
 
 def test_a_moved_project_exports_without_its_images(project, tmp_path, monkeypatch):
