@@ -72,8 +72,8 @@ def test_a_stopped_search_goes_on_and_keeps_only_what_gains(tmp_path, monkeypatc
 
     monkeypatch.setitem(search.__globals__, "run_trial", trial)
     with pytest.raises(KeyboardInterrupt):
-        search(STUDY, None, table)
-    search(STUDY, None, table)
+        search(STUDY, list(STUDY.models), None, table)
+    search(STUDY, list(STUDY.models), None, table)
     trials = pd.read_csv(table, index_col="trial")
     assert len(asked) - 1 == len(trials) == 2 * len(SEARCH["CHANGES"])
     for arch in ("cnn", "vit"):
