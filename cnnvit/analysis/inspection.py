@@ -39,8 +39,7 @@ class Rate(NamedTuple):
 def rate_of(hits: Array, groups: Array) -> Rate:
     if not len(hits):
         return Rate(np.nan, np.nan, np.nan, 0)
-    has_relatives = len(np.unique(groups)) < len(groups)
-    low, high = share_interval(hits, groups if has_relatives else None)
+    low, high = share_interval(hits, groups)
     return Rate(float(hits.mean()), low, high, len(hits))
 
 
@@ -48,13 +47,13 @@ def rate_of(hits: Array, groups: Array) -> Rate:
 class Inspection:
     """The threshold is from held-out images, and the rates and the curve from the test images."""
 
+    model: str
     normal: str
     max_miss: float
     promised_miss: float  # above `max_miss` if there were too few held-out defects to show that
     held_out_defects: int
     offsets: list[float]  # added to the logits, they make the normal class the largest if it passes
     predictions: Array  # of the test images, with those offsets
-    top1: float  # of those predictions
     passed: Rate  # of the normal images
     missed: Rate  # of the others
     curve: pd.DataFrame  # `missed` and `passed` at each `margin`, from the strictest
@@ -113,13 +112,13 @@ def inspect_run(runs: StudyRuns, run: ScoredRun, variant: str) -> Inspection | N
     predictions = (test.logits + offsets).argmax(axis=1)
     passes, kept = predictions == normal, runs.judged("test")
     return Inspection(
+        model=runs.label(run.job.arch),
         normal=runs.data.classes[normal],
         max_miss=max_miss,
         promised_miss=limit.miss_rate,
         held_out_defects=int(np.count_nonzero(held.labels != normal)),
         offsets=offsets.tolist(),
         predictions=predictions,
-        top1=float(np.mean(predictions == test.labels)),
         passed=rate_of(passes[kept & is_normal], test.groups[kept & is_normal]),
         missed=rate_of(passes[kept & ~is_normal], test.groups[kept & ~is_normal]),
         curve=_trade_off(margins[kept], is_normal[kept]),

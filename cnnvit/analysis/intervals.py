@@ -125,7 +125,7 @@ def resampled_ece(confidence: Array, correct: Array, groups: Array | None = None
 def share_interval(hits: ArrayLike, groups: ArrayLike | None = None) -> tuple[float, float]:
     """Wilson's 95% interval for one run's share of hits; NaN without any image.
 
-    With groups, the images count as fewer by their design effect, as by Korn and Graubard.
+    Where images share a group, they count as fewer by their design effect, as by Korn and Graubard.
 
     >>> [round(end, 3) for end in cnnvit.share_interval([True] * 9 + [False])]
     [0.596, 0.982]
@@ -135,7 +135,7 @@ def share_interval(hits: ArrayLike, groups: ArrayLike | None = None) -> tuple[fl
     if not count:
         return np.nan, np.nan
     share, z = hits.mean(), special.ndtri(1 - ALPHA / 2)
-    if groups is not None:
+    if groups is not None and len(set(np.asarray(groups))) < count:
         groups = np.asarray(groups)
         sample = _stratified_sample(hits[None], np.zeros(len(hits), int), groups)
         variance = sample.columns.var(ddof=1) / sample.images

@@ -73,11 +73,13 @@ def timing_table(runs: StudyRuns) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[*COLUMNS[:3], *setting, *TIMING_COLUMNS])
 
 
-def write_csv(table: pd.DataFrame, path: Path) -> None:
+def write_csv(table: pd.DataFrame, path: Path, for_excel: bool = False) -> None:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     safe = table.replace(FORMULA_START, "'", regex=True)
     safe.columns = table.columns.str.replace(FORMULA_START, "'", regex=True)
-    safe.to_csv(path, index=False, float_format="%.10g", lineterminator="\n")
+    text = safe.to_csv(index=False, float_format="%.10g", lineterminator="\n")
+    needs_mark = for_excel and not text.isascii()  # without one, Excel garbles accents
+    path.write_bytes(text.encode("utf-8-sig" if needs_mark else "utf-8"))
 
 
 @checked

@@ -9,6 +9,7 @@ from itertools import product
 from pathlib import Path
 from shlex import quote
 
+from cnnvit.analysis.choice import choose
 from cnnvit.analysis.collect import collect
 from cnnvit.analysis.runs import ScoredRun, StudyRuns
 from cnnvit.api.export_folder import standalone_script, write_folder
@@ -50,8 +51,8 @@ def export_one(
         raise Refusal(f"{study.name} has several data sets. Add --dataset with one of: {names}.")
     if study is not whole:
         told.append(f"{study.name} has not ended, so {arch} is not compared with other models.")
-    chosen, verdict = recommendation(runs)
-    arch = arch or chosen
+    arch = arch or choose(runs).arch
+    _, verdict = recommendation(runs, arch)
     if not arch:
         raise Refusal("\n".join([*verdict, "To export one all the same, name it with --arch."]))
     runtime = "int8" if int8 or study.runtime_of(arch) == "int8" else "onnx"
@@ -67,13 +68,7 @@ def export_one(
     with _staging(out) as folder:
         promised = write_folder(folder, runs, record, runtime, _images(study, store, job))
     done = f"Exported {job.title} ({runtime}), trained on {source_of(job.dataset)}."
-    if arch != chosen:
-        done += " It is not the study's choice."
-    return [
-        *told,
-        *dict.fromkeys([*verdict, *promised]),
-        f"{done} Try: cnnvit predict {quote(str(out))} IMAGE",
-    ]
+    return [*told, *verdict, *promised, f"{done} Try: cnnvit predict {quote(str(out))} IMAGE"]
 
 
 def _under_todays_names(study: Study) -> tuple[Study, list[str]]:

@@ -36,6 +36,8 @@ def predict(
         raise SystemExit("Give --json or --csv, but not both.")
     try:
         classifier = Classifier(folder)
+        if heatmaps and heatmaps.is_file():
+            raise ValueError(f"{heatmaps} is a file. Give --heatmaps a folder.")
         if heatmaps:
             heatmaps.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:

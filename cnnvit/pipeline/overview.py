@@ -22,6 +22,7 @@ def describe_study(
     every = [*resolutions(study, store, by_command=True), *resolutions(study, store)]
     if data:
         every = [each for each in every if data in map(source_of, each.datasets)]
+    has_run = bool(every)
     if flags:
         every = [each for each in every if each.flags == flags]
     resolved = every[0] if every else None
@@ -34,7 +35,8 @@ def describe_study(
         return [*runs, f"{told}.", *changed_data(resolved)]
 
     source = data or (sources_of(resolved) if resolved else ", ".join(study.data))
-    lines = [f"{study.name} has no runs on {source} yet."]
+    which = " with these flags" if has_run and flags else ""
+    lines = [f"{study.name} has no runs on {source}{which} yet."]
     if study.screen:
         with Kernels() as kernels:
             lines.append(forecast(resolved or asked, store, source, kernels))

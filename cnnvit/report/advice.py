@@ -11,6 +11,7 @@ from cnnvit.analysis.choice import Choice
 from cnnvit.analysis.inspection import Inspection, inspection
 from cnnvit.analysis.intervals import share_interval
 from cnnvit.analysis.runs import StudyRuns
+from cnnvit.analysis.statuses import statuses_of
 from cnnvit.errors import Refusal, counted
 from cnnvit.metrics import Array
 from cnnvit.records.resolved import is_trained, resolutions
@@ -68,7 +69,8 @@ def shipping(choice: Choice) -> Iterator[Paragraph]:
     else:
         told = " ".join(not_ready(runs, arch))
     yield Paragraph(told, "answer")
-    yield Paragraph(f"{_cost(choice, arch)} To export it:", command=export_command(runs, arch))
+    costs = [_cost(choice, arch), *_left_to_a_person(runs, arch), "To export it:"]
+    yield Paragraph(" ".join(costs), command=export_command(runs, arch))
 
     if choice.small:
         yield _small_alternative(choice, choice.small)
@@ -125,7 +127,10 @@ def _fitness(runs: StudyRuns, tested: Tested) -> Fitness:
     if errors > MOST_ERRORS and tested.high - tested.low > TOO_WIDE:
         return Fitness(False, "There are too few test photos to show that it is fit for use.")
     if errors > MOST_ERRORS:
-        told = "It is not fit to work alone, but it can suggest labels for a person to confirm."
+        told = (
+            f"It is not fit to work alone, as up to {np.ceil(100 * errors - 1e-6):.0f}% of its "
+            "answers may be wrong, but it can suggest labels for a person to confirm."
+        )
         return Fitness(False, told)
 
     failed = []
@@ -159,8 +164,9 @@ def _fitness_to_inspect(inspected: Inspection) -> Fitness:
         return Fitness(False, "It takes both kinds to show that a model is fit for use.")
     if inspected.promised_miss > inspected.max_miss:
         told = (
-            f"It is not shown to be fit for use: {inspected.held_out_defects:,} photos of the "
-            f"other classes are too few to promise at most {limit} misses."
+            f"It is not shown to be fit for use: the {inspected.held_out_defects:,} others that "
+            f"set its threshold are too few to promise at most {limit} misses. They promise "
+            f"{inspected.promised_miss:.1%}."
         )
         return Fitness(False, told)
     if missed.low > inspected.max_miss:
@@ -192,6 +198,13 @@ def _cost(choice: Choice, arch: str) -> str:
     if np.isnan(latency_ms):
         return f"{told}."
     return f"{told}, and a photo takes about {_rounded(latency_ms)} ms."
+
+
+def _left_to_a_person(runs: StudyRuns, arch: str) -> Iterator[str]:
+    statuses = statuses_of(runs, runs.best_run(arch), runs.variant(arch))
+    if statuses.test is not None:
+        share = (statuses.test["confidence"] < statuses.min_confidence).mean()
+        yield f"It marks {share:.0%} of the test photos as unsure, for a person to check."
 
 
 def _rounded(value: float) -> str:

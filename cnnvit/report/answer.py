@@ -18,7 +18,7 @@ from cnnvit.records.formats import TimingRecord
 from cnnvit.records.timings import setting
 from cnnvit.report.commands import export_command
 from cnnvit.report.display import Paragraph, listing
-from cnnvit.report.expectation import cautions, is_ready, not_ready, what_to_expect
+from cnnvit.report.expectation import cautions, is_ready, not_ready, shipped_correct, what_to_expect
 from cnnvit.study.datasets import is_other_data
 from cnnvit.study.schema import SMALL_MIB
 
@@ -37,14 +37,19 @@ COSTS = {
 }
 
 
-def recommendation(runs: StudyRuns) -> tuple[str | None, list[str]]:
+def recommendation(runs: StudyRuns, exported: str | None = None) -> tuple[str | None, list[str]]:
     """The chosen arch, or None, and the paragraphs that say so, with their cautions."""
     choice = choose(runs)
-    return choice.arch, [paragraph.text for paragraph in answer(choice)]
+    return choice.arch, [paragraph.text for paragraph in answer(choice, exported)]
 
 
-def answer(choice: Choice) -> Iterator[Paragraph]:
+def answer(choice: Choice, exported: str | None = None) -> Iterator[Paragraph]:
+    """Beside an `exported` model, the figures after the verdict are that model's."""
     runs, study = choice.runs, choice.runs.study
+    arch = exported or choice.arch
+    if arch != choice.arch:
+        told = f"This file is {runs.label(arch)}, which is not the study's choice."
+        yield Paragraph(told, "note")
     if runs.dataset.name not in study.data and is_other_data(study, [runs.dataset]):
         own = listing(study.data)
         yield Paragraph(f"Run on {runs.dataset.name}, in place of the study's own {own}.", "note")
@@ -57,11 +62,13 @@ def answer(choice: Choice) -> Iterator[Paragraph]:
         yield Paragraph(" ".join(["If you need one all the same:", *sentences]))
     else:
         yield Paragraph(" ".join(sentences), "answer")
-    if choice.arch:
-        expected = [*what_to_expect(choice, choice.arch), *how_it_is_made(runs, choice.arch)]
-        for part in (expected, list(passing(runs, choice.arch)), list(small_alternative(choice))):
-            if part:
-                yield Paragraph(" ".join(part))
+    if arch:
+        parts = [[*what_to_expect(choice, arch), *how_it_is_made(runs, arch)]]
+        if not exported:  # a file states the rates of its own threshold
+            parts.append(list(passing(runs, arch)))
+        if arch == choice.arch:
+            parts.append(list(small_alternative(choice)))
+        yield from (Paragraph(" ".join(part)) for part in parts if part)
     for name, tier in choice.tiers.items():
         yield Paragraph(" ".join([f"Within {name}:", *_verdict(tier)]), "item")
     of_tiers = [told for tier in choice.tiers.values() for told in _timing(tier)]
@@ -95,21 +102,20 @@ def describe_inspection(found: Inspection) -> Iterator[str]:
     defects = counted(found.held_out_defects, "held-out image")
     if found.promised_miss <= found.max_miss:
         yield (
-            f"The export lets under {limit} of the images that are not {normal} pass as {normal}, "
-            f"with 95% confidence, judging by {defects} of that kind."
+            f"{found.model} lets under {limit} of the images that are not {normal} pass as "
+            f"{normal}, with 95% confidence, judging by {defects} of that kind."
         )
     else:
         yield (
-            f"There are too few images to promise that under {limit} of those that are not "
-            f"{normal} pass as {normal}. That takes {defects_needed(found.max_miss):,} unrelated "
-            f"held-out ones. The export misses none of the {defects} that it has, which promises "
-            f"only a rate under {found.promised_miss:.1%}."
+            f"There are too few images to promise that {found.model} lets under {limit} of those "
+            f"that are not {normal} pass as {normal}. That takes "
+            f"{defects_needed(found.max_miss):,} unrelated held-out ones. It misses none of the "
+            f"{defects} that it has, which promises only a rate under {found.promised_miss:.1%}."
         )
     if found.passed.images:
         yield f"Of {found.passed.images:,} {normal} test images, it passes {found.passed}."
     if found.missed.images:
         yield f"Of the {found.missed.images:,} other test images, it misses {found.missed}."
-    yield f"With that threshold, {found.top1:.1%} of all its labels are right."
 
 
 def small_alternative(choice: Choice) -> Iterator[str]:
@@ -122,7 +128,7 @@ def small_alternative(choice: Choice) -> Iterator[str]:
         f"The best model under {SMALL_MIB} MiB is {runs.label(small)}, at {sizes[small]:.1f} MiB "
         f"against {sizes[chosen]:.1f}."
     )
-    ours, theirs = (runs.scores(arch, variant=runs.variant(arch)) for arch in (small, chosen))
+    ours, theirs = (shipped_correct(runs, arch) for arch in (small, chosen))
     yield f"It gets {ours.mean():.1%} of the test images right, against {theirs.mean():.1%}."
     own, other = inspection(runs, small), inspection(runs, chosen)
     if own and other and own.passed.images:

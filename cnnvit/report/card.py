@@ -61,11 +61,7 @@ def model_card(
     study, arch = runs.study, run.job.arch
     # A card is passed on with its model, so its commands name none of this machine's folders.
     public = runs.changed(study=study.model_copy(update={"is_public": True}))
-    chosen, verdict = recommendation(public)
-    promised = list(promises(statuses, refusals))
-    verdict = [paragraph for paragraph in verdict if paragraph not in promised]
-    if arch != chosen:
-        verdict.insert(0, f"This file is {runs.label(arch)}, which is not the study's choice.")
+    _, verdict = recommendation(public, arch)
 
     parts = [f"# {markdown_text(f'{runs.label(arch)} on {runs.data.name}')}"]
     parts.append(markdown_text(_about(runs, run, runtime)))
@@ -203,15 +199,18 @@ def _results(runs: StudyRuns, run: ScoredRun, runtime: str, statuses: Statuses) 
         )
     table = pd.DataFrame({title: _figures(runs, run, own) for title, own in variants.items()})
     yield str(Table(flat(table.rename_axis("Measure"))))
-    if run.completion.log_prior:
+    if statuses.inspection and runs.has_noise:
+        yield "The figure under noise is without the threshold for the normal class."
+    if run.completion.log_prior and not statuses.inspection:
         yield "That calibration error is of the probabilities at the classes' real frequencies."
-    if statuses.inspection:
-        yield "The table is without the threshold for the normal class."
 
 
 def _figures(runs: StudyRuns, run: ScoredRun, variant: str) -> dict[str, str]:
     labels, classes = runs.labels["test", "clean"], runs.dataset.classes
     scaled = run.scores[scaled_variant(variant), "test", "clean"]
+    exported = statuses_of(runs, run, variant).test if runs.study.selection.normal else None
+    if exported is not None:  # its threshold changes labels
+        scaled = {str(name): column.to_numpy() for name, column in exported.items()}
     figures = summarise(scaled, labels, classes)
     shares = {"Top-1": figures["top1"]}
     if runs.majority_share:

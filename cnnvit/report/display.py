@@ -145,7 +145,7 @@ class Table:
     def save(self, folder: Path, stem: str) -> None:
         """As CSV and, unless it is never shown, as Markdown and as LaTeX for booktabs."""
         folder.mkdir(parents=True, exist_ok=True)
-        write_csv(self.frame, folder / f"{stem}.csv")
+        write_csv(self.frame, folder / f"{stem}.csv", for_excel=not self.rows)
         if not self.rows:
             return
         cells = self._escaped(lambda text: text.translate(str.maketrans(LATEX)))

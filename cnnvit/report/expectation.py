@@ -7,6 +7,7 @@ import numpy as np
 from cnnvit import metrics
 from cnnvit.analysis.choice import MOST_GIVEN_UP, Choice
 from cnnvit.analysis.criteria import sample
+from cnnvit.analysis.inspection import inspection
 from cnnvit.analysis.intervals import mean_interval, share_interval
 from cnnvit.analysis.runs import StudyRuns
 from cnnvit.errors import counted
@@ -28,6 +29,14 @@ BETTER = {
 def _shipped(runs: StudyRuns, arch: str) -> str:
     """A model that meets the limits only as int8 is described by that file."""
     return runs.variant(arch) if runs.study.models[arch].int8 else "base"
+
+
+def shipped_correct(runs: StudyRuns, arch: str) -> metrics.Array:
+    """(seeds, test images). With a normal class, it is the exported run with its threshold."""
+    inspected = inspection(runs, arch)
+    if inspected:
+        return np.atleast_2d(inspected.predictions == runs.labels["test", "clean"])
+    return runs.scores(arch, variant=_shipped(runs, arch))
 
 
 def is_ready(runs: StudyRuns, arch: str) -> bool:
@@ -58,7 +67,7 @@ def not_ready(runs: StudyRuns, arch: str) -> Iterator[str]:
 def what_to_expect(choice: Choice, arch: str) -> Iterator[str]:
     """Its accuracy, and wherever another model is shown to beat it."""
     runs = choice.runs
-    correct = runs.scores(arch, variant=_shipped(runs, arch))
+    correct = shipped_correct(runs, arch)
     labels, data = runs.labels["test", "clean"], runs.dataset.name
     low, high = share_interval(correct.mean(axis=0), runs.units())
     if len(correct) > 1:

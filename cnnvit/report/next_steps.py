@@ -1,5 +1,6 @@
 """At most three things to do next, each with its evidence and its command."""
 
+import math
 from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -8,6 +9,8 @@ import pandas as pd
 
 from cnnvit.analysis.choice import Choice
 from cnnvit.analysis.improvement import Forecast, inseparable_pair, needs_table
+from cnnvit.analysis.inspection import inspection
+from cnnvit.analysis.thresholds import defects_needed
 from cnnvit.errors import counted
 from cnnvit.report.advice import MOST_CLASSES_NAMED, Tested, named_classes
 from cnnvit.report.commands import model_folder, run_command
@@ -42,6 +45,17 @@ def _steps(choice: Choice, evidence: Evidence) -> Iterator[tuple[str, str]]:
         yield told, run_command(runs)
         return
 
+    inspected = inspection(runs, arch) if arch else None
+    if inspected and inspected.max_miss < inspected.promised_miss < 1:
+        times = defects_needed(inspected.max_miss) / defects_needed(inspected.promised_miss)
+        times = math.ceil(10 * times) / 10
+        told = (
+            f"To promise at most {100 * inspected.max_miss:g}% misses, you need about "
+            f'{times:g} times as many photos that are not "{inspected.normal}". '
+            "Add new subjects, and run:"
+        )
+        yield told, run_command(runs)
+
     pair = inseparable_pair(held_out)
     if pair and len(runs.data.classes) > 2:
         names = named_classes(runs, [pair.first, pair.second])
@@ -54,7 +68,10 @@ def _steps(choice: Choice, evidence: Evidence) -> Iterator[tuple[str, str]]:
     disputed = held_out["disputed"].sum()
     if disputed:
         labels = counted(disputed, "label")
-        told = f"Check {labels} at the top of suspects.csv. Correct what is wrong, and run:"
+        told = (
+            f"Check {labels} at the top of suspects.csv. Export first, to have a model to compare "
+            "with. Then correct what is wrong, and run:"
+        )
         yield told, run_command(runs)
 
     if arch is None:
@@ -65,7 +82,8 @@ def _steps(choice: Choice, evidence: Evidence) -> Iterator[tuple[str, str]]:
         which = f", above all of {named_classes(runs, neediest)}" if neediest else ""
         told = (
             f"Take more photos{which}: twice as many would probably gain "
-            f"{100 * forecast.gain:.1f} points. The export can draft their labels:"
+            f"{100 * forecast.gain:.1f} points. Put them in a new folder inside yours. The export "
+            "can draft their labels, which you correct before you run again:"
         )
         yield told, f"cnnvit predict {model} NEW-PHOTOS --csv > NEW-PHOTOS/labels.csv"
 

@@ -106,7 +106,10 @@ def _load(path: Path, flags: Mapping[str, Any] = {}) -> Study:
     try:
         valid = StudyFile.model_validate(keys)
     except ValidationError as error:
-        raise Refusal(explain(error, f"{path}: ", StudyFile)) from None
+        where = f"{path.stem} with these flags" if flags else path
+        raise Refusal(explain(error, f"{where}: ", StudyFile)) from None
+    if "max_miss" in flags.get("selection", {}) and not valid.selection.normal:
+        raise Refusal("--max-miss limits what passes as normal, so name that class with --normal.")
     own = _self_normalised(valid, files)
     return Study(path=path, self_normalised=own, flags=dict(flags), **dict(valid))
 

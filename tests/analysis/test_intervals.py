@@ -99,3 +99,8 @@ def test_a_rare_class_keeps_the_balanced_interval_honest(rare, recall):
         found = intervals.difference(a, b)
         covered.append(found.low <= 0.1 <= found.high)
     assert np.mean(covered) > 0.93
+
+
+def test_groups_of_one_image_leave_a_share_its_plain_interval():
+    hits = [True] * 9 + [False] * 3
+    assert cnnvit.share_interval(hits, range(12)) == pytest.approx((0.468, 0.911), abs=1e-3)

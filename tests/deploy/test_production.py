@@ -37,6 +37,7 @@ from cnnvit.heatmaps import heatmap
 from cnnvit.records.store import Store
 from cnnvit.report.answer import recommendation
 from cnnvit.report.card import promises
+from cnnvit.report.report import Report
 from cnnvit.study.schema import Candidate
 from cnnvit.study.stages import all_stages
 from cnnvit.training.attempt import train_run
@@ -99,6 +100,12 @@ def test_the_export_does_on_the_test_images_what_the_answer_says(made):
         assert f"it passes {found.passed}" in text and f"it misses {found.missed}" in text
         assert f"turns away {(answers['status'] == 'unfamiliar').mean():.1%}" in text
         assert "each of 3 classes" in text
+    accuracy = (answers["label"] == np.array(made.classifier.classes)[test.labels]).mean()
+    assert accuracy != made.runs.scores("cnn").mean()  # which is without the threshold
+    assert f"CNN gets {accuracy:.1%} of the" in made.told
+    assert re.search(rf"Top-1 +\| +{accuracy:.2%} +\| +{accuracy:.2%}", card)
+    unsure = re.search(r"([\d.]+)% are unsure", made.told)[1]
+    assert f"marks {float(unsure):.0f}% of the test photos" in str(Report([made.runs]).shipping)
 
 
 def test_a_label_its_confidence_and_its_status_tell_one_story(made):
@@ -186,8 +193,12 @@ def test_the_answer_names_the_small_alternative_and_the_teacher(both):
     told = " ".join(recommendation(replace(both, study=study))[1])
     assert "under 15 MiB is accurate, at 9.5 MiB against 80.0" in told
     assert 'passes 0.0% of the "good" ones, against 100.0%' in told
+    assert 'safe lets under 5% of the images that are not "good" pass' in told
     assert "With --max-file-mib 15," in told and "It was taught by Big" in told
     assert re.search(r"cnnvit export \S*mine\.yaml --arch accurate", told)
+    taken = " ".join(recommendation(replace(both, study=study), "accurate")[1])
+    assert taken.startswith("This file is accurate,") and "accurate gets" in taken
+    assert not any(words in taken for words in ("safe gets", "safe lets", "To take it"))
 
 
 @pytest.mark.parametrize("head", [("Gemm",), ("MatMul", "Relu"), ("MatMul", "Conv")])
@@ -214,6 +225,14 @@ def test_no_module_in_the_script_replaces_a_name_of_another(made):
     names += [n.id for own in targets for n in ast.walk(own) if isinstance(n, ast.Name)]
     names = [name for name in names if name != "PngImagePlugin"]
     assert len(names) == len(set(names)) > 50
+
+
+@pytest.mark.parametrize(
+    ("flags", "told"),
+    [(["--max-miss=0.02"], "with --normal"), (["--max-miss=5"], "photos with these flags")],
+)
+def test_a_limit_on_misses_that_cannot_apply_is_refused(flags, told, capsys):
+    assert told in printed(capsys, "status", "photos", *flags, status=1)
 
 
 def test_an_unknown_normal_class_is_refused(made):

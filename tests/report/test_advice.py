@@ -168,6 +168,7 @@ def test_with_a_normal_class_the_page_has_both_rates_and_their_trade_off(real):
     assert curve[[0, -1]].tolist() == [[0, 0], [100, 100]]
     strict = report.select(max_miss=0.001).shipping.paragraphs[0].text
     assert "are too few to promise at most 0.1% misses" in strict and "Ship" not in strict
+    assert "They promise 1.5%" in strict  # 1 - 0.05 ** (1 / 200)
 
 
 def test_photos_with_a_relative_in_training_do_not_count(real):
@@ -284,6 +285,13 @@ def test_relatives_of_training_photos_set_no_threshold_and_count_in_no_rate(real
     assert (found.held_out_defects, found.passed.images, found.passed.share) == (50, 50, 0.6)
 
 
+def test_with_too_few_defects_the_first_step_is_to_add_some(real):
+    runs = with_dataset(inspecting(real, {"A": EVEN}), digest="not here")
+    step = Report([runs]).select(max_miss=0.01).next_steps.paragraphs[0].text
+    assert 'about 1.5 times as many photos that are not "0"' in step  # 299 for 200
+    assert "To promise" not in str(Report([runs]).next_steps)
+
+
 def test_a_model_that_can_promise_the_misses_goes_before_one_that_cannot(real):
     runs = inspecting(real, {"Tuned": EVEN, "Frozen": np.where(np.arange(400) < 10, 1, EVEN)})
     assert Report([runs]).choice == "Tuned"
@@ -293,3 +301,10 @@ def test_a_model_that_can_promise_the_misses_goes_before_one_that_cannot(real):
     runs = replace(runs, records=runs.records | {"Frozen": frozen})
     few_left = with_data(runs, with_relative={"validation": tuple(range(100, 400))})
     assert Report([few_left]).choice == "Frozen"
+
+
+def test_a_list_of_photos_with_accents_opens_right_in_excel(real, tmp_path):
+    report = Report([real], out=tmp_path)
+    for name, start in (("mâché", b"\xef\xbb\xbffile"), ("plain", b"file")):
+        report.show(pd.DataFrame({"file": [name]}), "suspects", rows=0)
+        assert (tmp_path / "suspects.csv").read_bytes().startswith(start)
