@@ -7,6 +7,7 @@ from zipfile import ZipFile
 import pandas as pd
 import pytest
 from helpers import CNNVIT, ROOT, command, train
+from PIL import Image
 from safetensors.torch import load
 
 import cnnvit
@@ -17,7 +18,7 @@ from cnnvit.records.store import Store
 from cnnvit.study.load import load_study
 
 
-@pytest.fixture(params=sorted(path.name for path in (ROOT / "tests/stored").iterdir()))
+@pytest.fixture(params=sorted(path.name for path in (ROOT / "tests/stored").glob("format-*")))
 def stored(request, tmp_path):
     return shutil.copytree(ROOT / "tests/stored" / request.param, tmp_path / "stored")
 
@@ -52,6 +53,15 @@ def test_an_export_predicts_as_it_did(stored, monkeypatch, capsys):
         json.loads, (capsys.readouterr().out, (stored / "prediction.json").read_text())
     )
     assert now == pytest.approx(then, abs=1e-4)
+
+
+def test_an_export_with_statuses_answers_as_it_did():
+    stored = ROOT / "tests/stored/export-format-2"
+    (then,) = json.loads((stored / "prediction.json").read_text())
+    blank = Image.new("RGB", (8, 8))
+    now, other = cnnvit.Classifier(stored / "export").predict([stored / "digit.png", blank])
+    assert now["probabilities"] == pytest.approx(then["probabilities"], abs=1e-4)
+    assert (now["status"], other["status"]) == (then["status"], "unfamiliar")
 
 
 def test_a_screened_study_reports_and_exports_without_its_images(tmp_path, capsys):
