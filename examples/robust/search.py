@@ -38,7 +38,7 @@ CHANGES: list[Settings] = [
     {"epochs": 10},
     {"batch_size": 128, "lr": 0.008},
     {"noise": {"share": 0.15, "sigma": [0.03, 0.18]}},
-    {"resized_crop": {"scale": [0.6, 1], "ratio": [0.8, 1.25]}, "crop_padding": 0},
+    {"weight_decay": 0.12},  # noise regularises too
 ]
 CORRUPTIONS = [
     "gaussian_noise",
