@@ -162,12 +162,28 @@ def test_every_candidate_has_the_accuracy_that_was_measured_of_it(real):
 
 def test_held_out_corruptions_have_their_own_mean(real):
     asked = real.study.evaluation.model_copy(update={"held_out": ("fog", "snow")})
-    table = Report([with_study(real, evaluation=asked)]).tables["corruptions"].set_index("Family")
+    table = Report([with_study(real, evaluation=asked)]).tables["held-out"].set_index("Family")
     expected = [
         real.scores("cnn", condition=f"{f}:{n}") for f in asked.held_out for n in range(1, 6)
     ]
-    found = table.loc["mean of the held-out families", "CNN (%)"]
-    assert found == pytest.approx(100 * np.mean(expected))
+    assert table.index.tolist() == ["fog", "snow", "mean"]
+    assert table.loc["mean", "CNN"] == pytest.approx(100 * np.mean(expected))
+
+
+@pytest.mark.parametrize("baseline", ["paper", "tuned"])
+def test_held_out_corruptions_meet_each_baseline_that_was_scored_on_them(tmp_path, baseline):
+    """`tuned` has no such scores, but its own baseline does."""
+    held_out = {"held_out": ["glass_blur"]}
+    report = cnnvit.load_report(
+        cnnvit.load_study("paper", baseline=baseline, evaluation=held_out), tmp_path
+    )
+    results = cnnvit.load_results("reports/paper").query("metric == 'top1'")
+    blurred = results[results["condition"].str.startswith("glass_blur")]
+    cnn, vit = 100 * blurred.groupby("arch")["value"].mean()
+    told = said("robustness", report)
+    assert f"CNN gets {cnn:.1f}%. ViT leads it by {vit - cnn:.2f} points (95% interval" in told
+    assert f"is ViT (paper), with {vit:.1f}%. Over that, ViT gains 0.00 points" in told
+    assert f"CNN gains −{vit - cnn:.2f} points" in told
 
 
 def test_the_gallery_starts_with_the_most_confident_mistake(real, report):
