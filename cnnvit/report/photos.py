@@ -102,7 +102,7 @@ class PhotoFrames(Frames):
         rows = self.held_out
         paths = {split: self.images(split).paths for split in rows["split"].unique()}
         rows["file"] = [paths[split][image] for split, image in rows[["split", "image"]].values]
-        return self._with_class_names(rows)[[*LISTED, "split"]]
+        return self._with_class_names(rows)[[*LISTED, "split", "label_probability"]]
 
     def _with_class_names(self, rows: pd.DataFrame) -> pd.DataFrame:
         names = np.array(self.data.classes, object)

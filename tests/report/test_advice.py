@@ -80,7 +80,8 @@ def frozen(real, monkeypatch):
 def test_every_image_is_ranked_by_the_held_out_probability_of_its_label(frozen, tmp_path):
     report, (run,) = Report([frozen], tmp_path), frozen.records["A"]
     suspects, train = report.suspects, report.images("train")
-    assert list(suspects) == ["file", "label", "prediction", "confidence", "split"]
+    columns = ["file", "label", "prediction", "confidence", "split", "label_probability"]
+    assert list(suspects) == columns and suspects["label_probability"].is_monotonic_increasing
     assert suspects["split"].value_counts().to_dict() == report.data.counts
     assert list(suspects["file"][:3]) == train[[300, 700, 5]].paths
     assert list(suspects["label"][:3].astype(int)) == list(train.labels[[300, 700, 5]])
