@@ -5,7 +5,7 @@
 Each family tries the same changes in the same order. A trial makes one change to that family's best
 trial so far, and the change is kept if it raises the score. Only validation images are scored, and
 never under a held-out corruption. Each finished trial is added to trials.csv and is not run again,
-so the search can be stopped and started at any time. It takes an estimated five hours of one core.
+so the search can be stopped and started at any time. It takes about four hours of one core.
 """
 
 import argparse

@@ -16,6 +16,7 @@ from cnnvit.study.recipe import Noise
 from cnnvit.study.values import FAMILIES
 
 STUDY = cnnvit.load_study("robust")
+TRIALS = pd.read_csv(ROOT / "examples/robust/trials.csv", index_col="trial").sort_index()
 SEARCH = runpy.run_path(str(ROOT / "examples/robust/search.py"))
 
 
@@ -29,6 +30,27 @@ def test_the_search_and_the_choice_meet_no_held_out_family():
     held_out = STUDY.evaluation.held_out
     assert sorted([*held_out, *SEARCH["CORRUPTIONS"]]) == sorted(FAMILIES)
     assert (STUDY.selection.split, STUDY.selection.weights.corruption) == ("validation", 0)
+
+
+@pytest.mark.parametrize("arch", ["cnn", "vit"])
+def test_the_study_trains_each_familys_best_trial(arch):
+    _, settings = SEARCH["best_trial"](ROOT / "examples/robust/trials.csv", arch)
+    args = {key: settings.pop(key) for key in SEARCH["ARGS"]}
+    assert SEARCH["ARGS"] | STUDY.models[arch].args == args
+    assert STUDY.recipe_of(arch, {}) == cnnvit.load_study("tuned", recipe=settings).recipe
+
+
+def test_the_families_had_the_same_trials_and_the_gains_are_theirs():
+    cnn, vit = (own for _, own in TRIALS.groupby("arch"))
+    assert cnn["change"].tolist() == vit["change"].tolist()
+    assert cnn["epochs"].tolist() == vit["epochs"].tolist() == [4] * 4 + [10] * 4
+    tflops = [(6 * own["macs"] * own["epochs"] * 45_000 / 1e12).sum() for own in (cnn, vit)]
+    told = " ".join(STUDY.appendix[0].text.split())
+    assert "{:,.0f} TFLOPs for the CNN and {:,.0f} for".format(*tflops) in told
+    for number, _, *gains in STUDY.appendix[0].table[1:]:
+        trials, columns = TRIALS.loc[[f"cnn{number}", f"vit{number}"]], ["clean", "noise", "score"]
+        found = trials[columns].to_numpy() - TRIALS.loc[trials["from"], columns].to_numpy()
+        assert gains == pytest.approx(100 * found.ravel(), abs=0.051)
 
 
 def test_a_misspelt_held_out_family_is_refused():
