@@ -16,6 +16,7 @@ PAGES = [
     ROOT / "notebooks/README.md",
     INDEX,
     *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("examples/*/README.md")),
 ]
 CIFAR, TINY = "cifar10-subset", "tiny-imagenet-subset"
 
