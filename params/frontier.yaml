@@ -4,7 +4,7 @@
 extends: tuned
 title: A better CNN against a better ViT, within 1.1 million parameters
 note: |-
-  Even faint noise costs either network about 30 points. For noisy images, see the study "tuned".
+  Even faint noise costs either network about 30 points. For noisy images, see the study "robust".
 
   These two networks have 14% more parameters than those of the studies "paper" and "tuned". They
   are trained on the same images, with the same split, and judged by the same weighted score.

@@ -1,15 +1,23 @@
 # `frontier`'s networks, trained for noise. examples/robust/search.py settled the models' args and recipes.
-# Its six runs take about an hour on 2 CPU cores with bf16, and their evaluation nearly as long.
+# Its six runs take about 70 minutes on 2 CPU cores with bf16, and their evaluation 50 more.
 extends: tuned
 title: A CNN against a ViT, both trained for noise
 note: |-
+  The ViT's lead under noise does not survive equal treatment. In the published runs, where both
+  networks train on noise, the CNN is level with it or slightly ahead on noisy images. The CNN leads
+  on clean images, and on corruptions that neither was trained for.
+
   These are the two networks of the study "frontier", behind the same fixed first layers and trained
   for 10 epochs with the same kind of noise. Both had the same search, on validation images alone.
+  Against that study, each gives up 2 to 3 points on clean images and gains over 50 on noisy ones.
 
   The training images get Gaussian noise, so the noise tests are easy ones. Seven families of
   corruption played no part in training, in the search or in the choice, and they are the harder test.
+  Both networks beat those of the study "paper" on six of them, but its ViT is still the best under
+  glass blur.
 
   The runtime, ONNX Runtime on a CPU, and the weights of the score were fixed before any training.
+  The runtime matters, since in PyTorch the two scores tie.
 baseline: paper
 search: null
 models:

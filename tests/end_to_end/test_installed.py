@@ -28,7 +28,7 @@ def test_a_wheel_makes_a_project_whose_notebooks_work(tmp_path):
     asked = "from cnnvit import places; print(places.SHIPPED)"
     assert command(*PYTHON, "-c", asked, **there)[1].startswith(str(site))
     assert command(*CNNVIT, "init", ".", **there)[0] == 0
-    for name in ("paper", "frontier"):
+    for name in ("paper", "frontier", "robust"):
         assert "6 published" in command(*CNNVIT, "status", name, **there)[1]
     for name, runs in (("budgets", 18), ("lightweight-small", 12), ("trashnet", 3)):
         assert f"{runs} published" in command(*CNNVIT, "status", name, **there)[1]

@@ -35,6 +35,7 @@ QUOTED = {
         figure("cnn-60k", "noise"),
     ],
     "frontier": [figure("cnn"), figure("vit"), figure("cnn", "noise"), figure("vit", "noise")],
+    "robust": [figure("cnn"), figure("vit"), figure("cnn", "noise"), figure("vit", "noise")],
     "transfer-small": [
         *map(figure, ["cnn", "vit", "cnn-scratch", "vit-scratch"]),
         figure("vit", "noise"),
@@ -130,5 +131,7 @@ def test_the_index_quotes_the_results(study):
 
 
 def test_the_readme_quotes_the_results():
-    figures = [figure("cnn"), figure("vit"), figure("cnn", "noise"), figure("vit", "noise")]
-    assert percentages(read(ROOT / "README.md").get_text()) == published("paper", figures)
+    paper = [figure("cnn"), figure("vit"), figure("cnn", "noise"), figure("vit", "noise")]
+    robust = [figure("cnn"), figure("cnn", "noise"), figure("vit"), figure("vit", "noise")]
+    quoted = percentages(read(ROOT / "README.md").get_text())
+    assert quoted == published("paper", paper) + published("robust", robust)

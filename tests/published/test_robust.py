@@ -20,6 +20,12 @@ TRIALS = pd.read_csv(ROOT / "examples/robust/trials.csv", index_col="trial").sor
 SEARCH = runpy.run_path(str(ROOT / "examples/robust/search.py"))
 
 
+def mean_top1(study):
+    results = pd.read_csv(ROOT / f"reports/{study}/results.csv")
+    results = results.query("metric == 'top1' and variant == 'base' and split == 'test'")
+    return 100 * results.pivot_table("value", "condition", "arch")
+
+
 def test_both_are_matched_within_the_budget():
     costs = cnnvit.check_budget(STUDY)
     assert (costs[["params", "macs"]] <= [1_100_000, 70_000_000]).all(axis=None)
@@ -51,6 +57,30 @@ def test_the_families_had_the_same_trials_and_the_gains_are_theirs():
         trials, columns = TRIALS.loc[[f"cnn{number}", f"vit{number}"]], ["clean", "noise", "score"]
         found = trials[columns].to_numpy() - TRIALS.loc[trials["from"], columns].to_numpy()
         assert gains == pytest.approx(100 * found.ravel(), abs=0.051)
+
+
+def test_the_note_says_what_the_published_runs_show(tmp_path):
+    report = cnnvit.load_report("robust", tmp_path)
+    gaps = report.differences.set_index("measure").loc[["clean", "noise"]]
+    assert gaps[["Leader", "Verdict"]].to_numpy().tolist() == [["CNN", "holds"], ["CNN", "tie"]]
+    gains = mean_top1("robust") - mean_top1("frontier")
+    assert gains.loc["clean"].between(-3, -2).all() and (gains.loc["noise"] > 50).all()
+    assert "It is a tie between CNN and ViT." in str(report.select(runtime="eager").verdict)
+
+
+def test_the_held_out_families_are_as_the_results_have_them(tmp_path):
+    def by_family(study):
+        top1 = mean_top1(study)
+        return top1.groupby(top1.index.str.split(":").str[0]).mean().loc[held_out]
+
+    held_out = list(STUDY.evaluation.held_out)
+    ours, paper = by_family("robust"), by_family("paper")
+    table = cnnvit.load_report("robust", tmp_path).tables["held-out"]
+    expected = pd.concat([ours, paper], axis=1)
+    assert table.set_index("Family").drop("mean").to_numpy() == pytest.approx(expected.to_numpy())
+    assert list(ours.index[ours.min(axis=1) < paper.max(axis=1)]) == ["glass_blur"]
+    assert paper.at["glass_blur", "vit"] == expected.loc["glass_blur"].max()
+    assert ours["cnn"].mean() > ours["vit"].mean()
 
 
 def test_a_misspelt_held_out_family_is_refused():
