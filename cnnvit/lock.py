@@ -44,9 +44,25 @@ def _lease(path: Path) -> SoftFileLease:
     )
 
 
+def _expose_if_abandoned(file: Path) -> None:
+    """A kill or a power cut can leave a lease empty, and filelock never takes an empty one over.
+
+    It does take over one that it cannot parse.
+    """
+    with suppress(OSError):
+        if file.stat().st_size:
+            return
+        with file.open("r+b", buffering=0) as lease:
+            time.sleep(WAIT_SECONDS)  # a live holder is about to write it
+            if not lease.read(1):
+                lease.write(b"abandoned")
+
+
 @contextmanager
 def locked(path: Path, busy: str | None = None) -> Iterator[None]:
     """If another process holds it, refuses with the sentence `busy`, or without one waits."""
+    lease = _lease(path)
+    _expose_if_abandoned(Path(lease.lock_file))
     if busy is None:
         timeout = -1
     elif _holder(path) == socket.gethostname():
@@ -55,7 +71,7 @@ def locked(path: Path, busy: str | None = None) -> Iterator[None]:
         timeout = LEASE_SECONDS + WAIT_SECONDS
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        held = _lease(path).acquire(timeout)
+        held = lease.acquire(timeout)
     except Timeout:
         host = other_host(path)
         where = f"{path} on {host}" if host else path

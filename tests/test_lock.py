@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -82,3 +83,22 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(Refusal, match="Cannot write"), lock.locked(tmp_path / "file/lock"):
         pass
+
+
+def test_a_lease_that_was_left_empty_is_taken_over(tmp_path, monkeypatch):
+    """As after a kill between making the file and writing it, or after a power cut."""
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 10)
+    monkeypatch.setattr(lock, "WAIT_SECONDS", 0.1)
+    (tmp_path / "lock.lease").touch()
+    with lock.locked(tmp_path / "lock", "Busy."):
+        assert lock.is_held(tmp_path / "lock")
+
+
+def test_a_lease_that_is_written_late_is_left_alone(tmp_path, here):
+    file = tmp_path / "lock.lease"
+    record = file.read_bytes()
+    file.write_bytes(b"")
+    threading.Timer(0.2, file.write_bytes, [record]).start()
+    with pytest.raises(Refusal, match="Busy"), lock.locked(tmp_path / "lock", "Busy."):
+        pass
+    assert file.read_bytes() == record
