@@ -51,8 +51,8 @@ appendix:
       Each family had the same 8 trials, on validation images alone: 4 of four epochs, and then 4 of
       ten. They took 1,032 TFLOPs for the CNN and 1,034 for the ViT. A trial made one change to its
       family's best trial so far, which was kept if it raised the trial's score. That score is 60%
-      clean top-1, 20% noisy top-1, and 20% top-1 under the seven families that are not held out.
-      The last change was picked after the other trials had been seen.
+      clean top-1, 20% noisy top-1, and 20% top-1 under the seven families that are not held out: three kinds
+      of noise, defocus and zoom blur, brightness and contrast. The last change was picked after the other trials had been seen.
 
       The CNN kept only the unlimited whitening, and the ViT only the lower weight decay. The
       denoising step helps on clean images rather than on noisy ones, so the accuracy under noise
@@ -63,7 +63,7 @@ appendix:
       - [2, No denoising, -1.1, 0.6, -0.4, -2.4, -0.3, -1.5]
       - [3, No limit on whitening, 0.2, 0.2, 0.1, -0.5, -0.4, -0.4]
       - [4, No equalising of contrast, 0.4, 0.2, -0.6, 0.4, 1.4, -0.3]
-      - [6, Batches of 128 in place of 256, -0.8, -1.1, -0.9, -0.2, -0.2, -0.2]
+      - [6, Half the batch size and two thirds of the learning rate, -0.8, -1.1, -0.9, -0.2, -0.2, -0.2]
       - [7, Noise on 15% of images in place of 30%, 0.3, -3.6, -0.8, 0.4, -3.1, -0.6]
       - [8, Half the weight decay, -0.1, 0.0, 0.0, 1.0, 1.0, 1.0]
     caption: >-

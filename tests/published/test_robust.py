@@ -83,6 +83,14 @@ def test_the_held_out_families_are_as_the_results_have_them(tmp_path):
     assert ours["cnn"].mean() > ours["vit"].mean()
 
 
+def test_the_docs_study_file_keeps_each_models_recipe(tmp_path):
+    section = (ROOT / "docs/models.md").read_text("utf-8").split("## Our networks on your")[1]
+    (tmp_path / "mine.yaml").write_text(section.split("```")[1].removeprefix("yaml"))
+    mine = cnnvit.load_study(tmp_path / "mine.yaml")
+    assert len(cnnvit.check_budget(mine, runs=tmp_path)) == 2
+    assert [mine.recipe_of(arch, {}).weight_decay for arch in mine.models] == [0.25, 0.12]
+
+
 def test_a_misspelt_held_out_family_is_refused():
     with pytest.raises(cnnvit.Refusal, match="Did you mean 'fog'"):
         cnnvit.load_study("robust", evaluation={"held_out": ["fogg"]})
